@@ -1,0 +1,27 @@
+"""Flat-minima algorithms, sharpness and out-of-domain bounds for DomainBed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["UserError", "load_model", "load_results", "sharpness"]
+
+# Resolved on first use, so that reading results never pays for importing torch.
+_HOMES = {
+    "UserError": "errors",
+    "load_model": "engines.restore",
+    "load_results": "results.frame",
+    "sharpness": "measures.sharpness",
+}
+
+if TYPE_CHECKING:
+    from domainbed_sharp.engines.restore import load_model
+    from domainbed_sharp.errors import UserError
+    from domainbed_sharp.measures.sharpness import sharpness
+    from domainbed_sharp.results.frame import load_results
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,4 @@
+from domainbed_sharp.scripts.main import main
+
+if __name__ == "__main__":
+    main()

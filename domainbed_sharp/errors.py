@@ -1,0 +1,48 @@
+"""How a user's mistake is reported."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake that the user can mend. Commands print it without a traceback and exit with status 2."""
+
+
+class RunFailed(Exception):
+    """A failure that is stored in the run's folder. Commands print it and exit with status 1."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """A message for a name that is not among `known`, with the nearest names.
+
+    >>> unknown("dataset", "pacs", ["PACS", "VLCS"])
+    "Unknown dataset 'pacs'. Did you mean PACS?"
+    """
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    name = name[:80]
+    if name.lower() in by_lower:
+        near = [name.lower()]
+    else:
+        near = difflib.get_close_matches(name.lower(), by_lower, n=3)
+    if near:
+        return f"Unknown {kind} {name!r}. Did you mean {' or '.join(by_lower[n] for n in near)}?"
+    return f"Unknown {kind} {name!r}. Choose from: {', '.join(by_lower.values())}."
+
+
+def refuse(problems: Iterable[str], heading: str) -> None:
+    """Raise one error that lists every problem, if there is any."""
+    distinct = list(dict.fromkeys(problems))
+    if len(distinct) == 1:
+        raise UserError(f"{heading}: {distinct[0]}")
+    if distinct:
+        raise UserError("\n  - ".join([f"{heading} ({len(distinct)} mistakes):", *distinct]))
+
+
+def describe(error: BaseException) -> str:
+    """An exception as the text that is stored with a failed run."""
+    return str(error) if isinstance(error, (UserError, RunFailed)) else f"{type(error).__name__}: {error}"
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)

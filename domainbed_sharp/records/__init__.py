@@ -1,0 +1,1 @@
+"""The run folder: write, read, validate. Nothing here imports torch."""

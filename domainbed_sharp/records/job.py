@@ -1,0 +1,133 @@
+"""One run to be made: DomainBed's train arguments, and ours."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.files import parse_object
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.settings import HookSettings
+
+ENGINES = ("domainbed", "standalone")
+
+# DomainBed's train flags and their defaults.
+TRAIN_DEFAULTS: dict[str, Any] = {
+    "data_dir": None,
+    "dataset": "RotatedMNIST",
+    "algorithm": "ERM",
+    "task": "domain_generalization",
+    "hparams": None,
+    "hparams_seed": 0,
+    "trial_seed": 0,
+    "seed": 0,
+    "steps": None,
+    "checkpoint_freq": None,
+    "test_envs": [0],
+    "output_dir": "train_output",
+    "holdout_fraction": 0.2,
+    "uda_holdout_fraction": 0,
+    "skip_model_save": False,
+    "save_model_every_checkpoint": False,
+}
+# These say where files go, not what is trained.
+PLACE_ARGS = ("data_dir", "output_dir", "skip_model_save", "save_model_every_checkpoint")
+
+
+def seed_hash(*parts: Any) -> int:
+    """The seed that DomainBed derives from `parts`: the MD5 of their tuple's repr, in 31 bits."""
+    return int.from_bytes(hashlib.md5(repr(parts).encode()).digest(), "big") & (2**31 - 1)
+
+
+def parse_hparams(text: str | None) -> dict[str, Any]:
+    try:
+        return parse_object(text) if text else {}
+    except ValueError as error:
+        raise UserError(
+            f"--hparams is not a JSON object ({error}): {text!s:.200}\n"
+            """Use double quotes inside single ones, as in --hparams '{"lr": 0.001, "freeze_bn": true}'."""
+        ) from None
+
+
+def identity(args: Mapping[str, Any]) -> str:
+    """Equal for two sets of train arguments that make the same run, however they are spelt."""
+    what = {name: args.get(name, TRAIN_DEFAULTS[name]) for name in TRAIN_DEFAULTS if name not in PLACE_ARGS}
+    what["hparams"] = parse_hparams(what["hparams"])
+    what["uda_holdout_fraction"] = what["uda_holdout_fraction"] or 0
+    return json.dumps(what, sort_keys=True)
+
+
+def argument_problems(args: Mapping[str, Any]) -> list[str]:
+    """What is wrong with train arguments, as far as can be told without an engine."""
+    found = []
+    try:
+        parse_hparams(args["hparams"])
+    except UserError as error:
+        found.append(str(error))
+    for name in ("steps", "checkpoint_freq"):
+        if args[name] is not None and args[name] < 1:
+            found.append(f"--{name} must be at least 1, not {args[name]}.")
+    if not 0 <= args["seed"] < 2**32:
+        found.append(f"--seed must be between 0 and 2^32 - 1, not {args['seed']}.")
+    if not 0 < args["holdout_fraction"] < 1:
+        found.append(f"--holdout_fraction must lie between 0 and 1, not {args['holdout_fraction']}.")
+    if not 0 <= args["uda_holdout_fraction"] < 1:
+        found.append(f"--uda_holdout_fraction must be from 0 to below 1, not {args['uda_holdout_fraction']}.")
+    if args["task"] == "domain_adaptation" and not args["uda_holdout_fraction"]:
+        found.append("--task domain_adaptation needs unlabelled data: add --uda_holdout_fraction 0.2.")
+    if len(set(args["test_envs"])) < len(args["test_envs"]):
+        found.append(f"--test_envs names an environment twice: {args['test_envs']}.")
+    return found
+
+
+@dataclass(frozen=True)
+class Job:
+    given: dict[str, Any]  # only the train arguments that were set, so that a fork's defaults apply
+    engine: str = "domainbed"
+    fast: bool = False
+    settings: HookSettings = field(default_factory=HookSettings)
+    fork_flags: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.engine not in ENGINES:
+            raise UserError(unknown("engine", self.engine, ENGINES))
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return TRAIN_DEFAULTS | self.given
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.args["output_dir"])
+
+    def engine_flags(self) -> list[str]:
+        """The command line of DomainBed's train script."""
+        return [*_flags(self.given), *self.fork_flags]
+
+    def flags(self) -> list[str]:
+        """The command line of `dbsharp train`."""
+        ours = {"engine": self.engine, "fast": self.fast, **self.settings.changes()}
+        return [*_flags(ours), *self.engine_flags()]
+
+    def __str__(self) -> str:
+        args = self.args
+        return (
+            f"{args['dataset']} {args['algorithm']} test_envs={args['test_envs']} "
+            f"hparams_seed={args['hparams_seed']} trial_seed={args['trial_seed']}"
+            + (f" {args['hparams']}" if args["hparams"] else "")
+        )
+
+
+def _flags(values: Mapping[str, Any]) -> list[str]:
+    flags = []
+    for name, value in sorted(values.items()):
+        if value is True:
+            flags.append(f"--{name}")
+        elif isinstance(value, (list, tuple)):
+            flags += [f"--{name}", *map(str, value)]
+        elif value is not None and value is not False:
+            # Joined by "=", so that a value may begin with a dash.
+            flags.append(f"--{name}={value}")
+    return flags
