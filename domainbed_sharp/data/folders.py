@@ -1,0 +1,103 @@
+"""A user's own images, in a domain/class/image tree."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+from torchvision import transforms
+from torchvision.datasets.folder import IMG_EXTENSIONS
+
+from domainbed_sharp.data.environments import Environments, n_cores
+from domainbed_sharp.errors import UserError, refuse
+
+LAYOUT = "DATA_DIR/<domain>/<class>/<image>, with at least two domains and two classes"
+SIDE = 224
+
+
+def _visible_folders(path: Path) -> list[Path]:
+    return sorted(p for p in path.iterdir() if p.is_dir() and not _hidden(p.name))
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _images(folder: Path) -> Iterator[str]:
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = sorted(name for name in folders if not _hidden(name))
+        for name in sorted(names):
+            if not _hidden(name) and name.lower().endswith(IMG_EXTENSIONS):
+                yield os.path.join(parent, name)
+
+
+def _transform(augment: bool) -> Any:
+    """The preprocessing of DomainBed's image datasets, so that results are comparable with theirs."""
+    steps: list[Any] = [transforms.Resize((SIDE, SIDE))]
+    if augment:
+        steps = [
+            transforms.RandomResizedCrop(SIDE, scale=(0.7, 1.0)),
+            transforms.RandomHorizontalFlip(),
+            transforms.ColorJitter(*[0.3] * 4),
+            transforms.RandomGrayscale(),
+        ]
+    imagenet = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    return transforms.Compose([*steps, transforms.ToTensor(), imagenet])
+
+
+class Images:
+    def __init__(self, samples: list[tuple[str, int]], augment: bool) -> None:
+        self.samples = samples
+        self.transform = _transform(augment)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        path, label = self.samples[index]
+        try:
+            with Image.open(path) as image:
+                return self.transform(image.convert("RGB")), label
+        except OSError as error:
+            raise UserError(f"Cannot read the image {path} ({error}). Replace or remove it.") from None
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+
+class Folders(Environments):
+    """Your own images: --data_dir holds domain/class/image. Domains and classes are numbered by name."""
+
+    CHECKPOINT_FREQ = 300
+    HPARAMS_LIKE = "PACS"
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
+        self.ENVIRONMENTS = self.environment_names(root)
+        self.N_WORKERS = min(8, n_cores())
+        self.datasets = []
+        for env, domain in enumerate(self.ENVIRONMENTS):
+            classes = _visible_folders(Path(str(root), domain))
+            samples = [(path, label) for label, folder in enumerate(classes) for path in _images(folder)]
+            if not samples:
+                raise UserError(f"The domain {domain!r} in {root} has no images. Expected {LAYOUT}.")
+            self.datasets.append(Images(samples, hparams["data_augmentation"] and env not in test_envs))
+        self.input_shape = (3, SIDE, SIDE)
+        self.num_classes = len(classes)
+
+    @classmethod
+    def environment_names(cls, root: str | None) -> list[str]:
+        if root is None or not Path(root).is_dir():
+            raise UserError(f"Folders needs a --data_dir that exists (got {root}), laid out as {LAYOUT}.")
+        classes = {d.name: {c.name for c in _visible_folders(d)} for d in _visible_folders(Path(root))}
+        every = set().union(*classes.values())
+        if len(classes) < 2 or len(every) < 2:
+            raise UserError(f"{root} has {len(classes)} domains and {len(every)} classes. Expected {LAYOUT}.")
+        refuse(
+            (
+                f"The domain {domain!r} lacks {', '.join(map(repr, sorted(every - own)))}. "
+                "Rename a misspelt folder, or add an empty one for a class that the domain does not have."
+                for domain, own in classes.items()
+                if own != every
+            ),
+            f"The domains in {root} have different class folders, so their labels would disagree",
+        )
+        return list(classes)

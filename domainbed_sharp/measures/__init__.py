@@ -1,0 +1,20 @@
+"""Readouts of a model on data, and the sharpness measured from them."""
+
+from domainbed_sharp.measures.adaptive import AverageSharpness, WorstSharpness
+from domainbed_sharp.measures.hessian import HessianTopEigenvalue, HessianTrace
+from domainbed_sharp.measures.measure import Measure
+from domainbed_sharp.registry import Registry
+
+__all__ = ["Measure"]
+
+MEASURES: Registry[Measure] = Registry(
+    "measure",
+    "measures",
+    Measure,
+    {
+        "hessian_trace": HessianTrace,
+        "hessian_top_eigenvalue": HessianTopEigenvalue,
+        "adaptive_worst": WorstSharpness,
+        "adaptive_average": AverageSharpness,
+    },
+)

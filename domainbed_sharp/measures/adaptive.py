@@ -1,0 +1,53 @@
+"""Adaptive sharpness (Andriushchenko et al., 2023): the rise of the loss when each weight moves by a share
+of its own size. Rescaling a layer and undoing that in the next leaves it unchanged."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from domainbed_sharp.measures.isolation import assign_weights, preserved_weights
+from domainbed_sharp.measures.measure import Batches, Measure, mean_loss, with_stderr
+
+
+class AverageSharpness(Measure):
+    """E[L(w + δ)] − L(w) for δ ~ N(0, ρ² diag w²), ρ = 0.1: 25 pairs ±δ, with the standard error."""
+
+    rho = 0.1
+    pairs = 25
+
+    def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> dict[str, float]:
+        clean = mean_loss(model, batches)
+        rises = []
+        with preserved_weights(params) as weights:
+            for _ in range(self.pairs):
+                # The first-order terms of +δ and −δ cancel, and they are most of the variance.
+                noise = [self.rho * w.abs() * torch.randn_like(w) for w in weights]
+                total = 0.0
+                for sign in (1, -1):
+                    assign_weights(params, [w + sign * d for w, d in zip(weights, noise, strict=True)])
+                    total += mean_loss(model, batches)
+                rises.append(total / 2 - clean)
+        return with_stderr(rises)
+
+
+class WorstSharpness(Measure):
+    """max L(w + δ) − L(w) over |δ| ≤ ρ|w|, ρ = 0.002: the best of 20 steps of projected sign ascent."""
+
+    rho = 0.002
+    steps = 20
+
+    def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> float:
+        clean = worst = mean_loss(model, batches)
+        with preserved_weights(params) as weights:
+            shares = [torch.zeros_like(w) for w in weights]  # δ / (ρ|w|), within ±1
+            for step in range(self.steps):
+                slopes = [torch.zeros_like(w) for w in weights]
+                for x, y in batches:
+                    grads = torch.autograd.grad(F.cross_entropy(model(x), y, reduction="sum"), params)
+                    torch._foreach_add_(slopes, grads)
+                for share, slope in zip(shares, slopes, strict=True):
+                    share.add_(slope.sign(), alpha=1 - step / self.steps).clamp_(-1, 1)
+                moved = [w + self.rho * w.abs() * s for w, s in zip(weights, shares, strict=True)]
+                assign_weights(params, moved)
+                worst = max(worst, mean_loss(model, batches))
+        return worst - clean

@@ -1,0 +1,92 @@
+"""Finding a classifier's last layer: the `nn.Linear` whose output is what it predicts."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from domainbed_sharp.errors import UserError
+
+
+class NoHead(UserError):
+    """The predictions are not the output of one linear layer."""
+
+    def __init__(self, cause: str = "its predictions are not the output of an nn.Linear") -> None:
+        super().__init__(f"The model has no linear head: {cause}. Last-layer sharpness needs one.")
+
+
+class HeadPass(NamedTuple):
+    head: nn.Linear
+    features: Tensor  # n × m
+    logits: Tensor  # n × C
+
+
+class HeadTap:
+    """Calls a model's predict function, and catches what went into and came out of its head.
+
+    The first call watches every linear layer; later calls watch only the head that it found.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._watched = [module for module in model.modules() if isinstance(module, nn.Linear)]
+        self._verified = False
+
+    def __call__(self, predict: Callable[[], Any]) -> tuple[Any, HeadPass | NoHead]:
+        passes: dict[nn.Linear, HeadPass] = {}
+        calls: Counter[nn.Module] = Counter()
+
+        def catch(module: Any, args: tuple, kwargs: dict, output: Tensor) -> None:
+            calls[module] += 1
+            features = args[0] if args else next(iter(kwargs.values()))
+            if output.ndim >= 2 and output.numel() == len(output) * output.shape[-1]:
+                # Cloned, so that a later in-place change of the logits is noticed.
+                passes[module] = HeadPass(module, features.flatten(1), output.flatten(1).clone())
+
+        handles = [module.register_forward_hook(catch, with_kwargs=True) for module in self._watched]
+        try:
+            prediction = predict()
+        finally:
+            for handle in handles:
+                handle.remove()
+        scores = logits_of(prediction)
+        found = next((p for p in reversed(passes.values()) if _predicts(p.logits, scores)), None)
+        if found is None:
+            return prediction, NoHead()
+        if calls[found.head] > 1:
+            return prediction, NoHead("its last layer is applied more than once")
+        if not self._verified and not _is_affine(found):
+            return prediction, NoHead("its last layer does more than multiply and add")
+        self._watched, self._verified = [found.head], True
+        return prediction, found
+
+
+def logits_of(prediction: Any) -> Any:
+    """The scores in a model's output, which may be a tuple or carry them as `logits`."""
+    if isinstance(prediction, Mapping):
+        return prediction.get("logits")
+    if isinstance(prediction, (tuple, list)) and prediction:
+        return prediction[0]
+    return getattr(prediction, "logits", prediction)
+
+
+@torch.no_grad()
+def _predicts(logits: Tensor, scores: Any) -> bool:
+    if not isinstance(scores, Tensor) or scores.numel() != logits.numel() or not scores.is_floating_point():
+        return False
+    scores = scores.reshape(logits.shape).to(logits)
+    if torch.equal(logits, scores) or torch.allclose(logits, scores, rtol=0, atol=0, equal_nan=True):
+        return True
+    # A closing softmax or sigmoid changes how the probabilities are written, not what they are.
+    forms = [logits.sigmoid()] if logits.shape[1] == 1 else [logits.log_softmax(1), logits.softmax(1)]
+    return any(torch.allclose(form, scores, rtol=1e-6, atol=1e-7) for form in forms)
+
+
+@torch.no_grad()
+def _is_affine(found: HeadPass) -> bool:
+    if type(found.head).forward is nn.Linear.forward:
+        return True
+    expected = F.linear(found.features.to(found.head.weight), found.head.weight, found.head.bias)
+    return torch.allclose(expected.to(found.logits), found.logits, rtol=1e-3, atol=1e-5, equal_nan=True)

@@ -1,0 +1,149 @@
+"""What one evaluation pass over a split leaves behind: exact sums, and a sample of bounded size."""
+
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.measures import last_layer
+from domainbed_sharp.measures.head import HeadPass
+from domainbed_sharp.measures.losses import LOSSES, Tally, bounded_losses, loss_ceiling
+
+FREE_MEASURES = {
+    "relative_flatness": "Petzka et al.'s last-layer sharpness; the default in tables",
+    "kappa": "‖W‖² times the trace of the last layer's Hessian (Zou et al., Definition 3.3)",
+    "loss": "mean cross-entropy",
+    "entropy": "mean entropy of the predictions",
+    "margin": "mean lead of the true class's logit over the best other one",
+    "top_class_share": "share of the class predicted most often; 1 means the model has collapsed",
+}
+CHUNK_ROWS = 2048  # small batches are gathered up to this, to spread the cost of each call
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Examples of a split, in the split's own order whatever the order of evaluation."""
+
+    features: NDArray
+    logits: NDArray
+    labels: NDArray
+    projected: NDArray  # the inputs along three fixed random directions
+
+    @classmethod
+    def join(cls, samples: list["Sample"]) -> "Sample":
+        return cls(*(np.concatenate([getattr(s, f.name) for s in samples]) for f in fields(cls)))
+
+
+@lru_cache(maxsize=4)
+def projection_matrix(dim: int) -> NDArray:
+    """dim × 3, entries from U(0, 1), each direction summing to 1 (Zou et al., G.3.1)."""
+    matrix = np.random.default_rng(0).random((3, dim))
+    return (matrix / matrix.sum(1, keepdims=True)).T.astype(np.float32)
+
+
+class Readout:
+    """Accumulates the batches of one split. `keep_bytes` per example of the split are spent on the sample.
+
+    The sample is the split's first examples, which is a random one because splits are shuffled.
+    """
+
+    def __init__(self, size: int, keep_bytes: float = 0) -> None:
+        self.size = size
+        self.n = 0
+        self.reason: str | None = None  # why there is nothing to measure
+        self.tallies: dict[str, Tally] = {}
+        self.sample: Sample | None = None
+        self._keep_bytes = keep_bytes
+        self._pending: list[tuple[Tensor, ...]] = []
+        self._pending_rows = 0
+        self._sums: dict[str, Any] = {}
+
+    def add(self, found: HeadPass, x: Tensor, labels: Tensor, positions: Tensor) -> None:
+        """`positions` are the examples' indices in the split."""
+        if not self._sums and not self._pending:
+            self.weight = found.head.weight.detach().cpu().clone()
+            bias = found.head.bias
+            self.bias = np.zeros(len(self.weight)) if bias is None else bias.detach().double().cpu().numpy()
+        projected = x.new_zeros(len(x), 0)
+        if self._keep_bytes:
+            flat = x.flatten(1).float()
+            projected = flat @ torch.from_numpy(projection_matrix(flat.shape[1])).to(flat.device)
+        self._pending.append((found.features, found.logits, labels, projected, positions))
+        self._pending_rows += len(labels)
+        if self._pending_rows >= CHUNK_ROWS:
+            self._flush()
+
+    def give_up(self, reason: str) -> None:
+        self.reason = self.reason or reason
+        self.sample = None
+
+    def close(self) -> None:
+        self._flush()
+        if self.n != self.size:
+            self.give_up(f"The evaluation predicted {self.n} of the split's {self.size} examples.")
+
+    def _flush(self) -> None:
+        pending, self._pending, self._pending_rows = self._pending, [], 0
+        if not pending or self.reason:
+            return
+        features, logits, labels, projected, positions = (
+            (column[0] if len(column) == 1 else torch.cat(column)).detach().cpu()
+            for column in zip(*pending, strict=True)
+        )
+        n_classes = logits.shape[1]
+        if n_classes < 2 or labels.ndim != 1 or labels.is_floating_point():
+            return self.give_up("The hook needs one logit for each class and one class for each example.")
+        if labels.min() < 0 or labels.max() >= n_classes:
+            raise UserError(f"A label lies outside the model's {n_classes} classes.")
+        curvature = last_layer.curvature_sum(features, logits)
+        if not (curvature.isfinite().all() and logits.isfinite().all()):
+            return self.give_up("The model diverged: its features or logits are not finite.")
+
+        labels = labels.long()
+        by_class = logits.T.double().contiguous()
+        log_p = by_class.log_softmax(0)
+        entropies = -log_p.gather(0, labels[None])[0]
+        best_other = by_class.scatter(0, labels[None], -torch.inf).amax(0)
+        sums = {
+            "curvature": curvature,
+            "loss": entropies.sum(),
+            "entropy": -(log_p.exp() * log_p).sum(),
+            "margin": (by_class.gather(0, labels[None])[0] - best_other).sum(),
+            "predicted": torch.bincount(logits.argmax(1), minlength=n_classes),
+        }
+        self._sums = {name: self._sums.get(name, 0) + value for name, value in sums.items()}
+        for loss in LOSSES:
+            values = bounded_losses(loss, by_class.T.numpy(), labels.numpy(), entropies.numpy())
+            tally = Tally.of(values, loss_ceiling(loss, n_classes))
+            self.tallies[loss] = self.tallies[loss] + tally if loss in self.tallies else tally
+        self.n += len(labels)
+        if self._keep_bytes:
+            self._keep([features.float(), logits.float(), labels, projected], positions)
+
+    def _keep(self, columns: list[Tensor], positions: Tensor) -> None:
+        if self.sample is None:
+            row_bytes = sum(column[0].numel() * column.element_size() for column in columns)
+            rows = max(1, int(self.size * min(1, self._keep_bytes / row_bytes)))
+            self.sample = Sample(*(np.empty((rows, *c.shape[1:]), c.numpy().dtype) for c in columns))
+        wanted = positions < len(self.sample.labels)
+        chosen = slice(None) if wanted.all() else wanted
+        for field, column in zip(fields(Sample), columns, strict=True):
+            getattr(self.sample, field.name)[positions[chosen].numpy()] = column[chosen].numpy()
+
+    def measures(self) -> dict[str, Any]:
+        """The split's part of a row of sharpness.jsonl."""
+        if self.reason:
+            return {"n": self.size, **dict.fromkeys(FREE_MEASURES), "reason": self.reason}
+        curvature = self._sums["curvature"] / self.n
+        return {
+            "n": self.n,
+            "relative_flatness": last_layer.relative_flatness(self.weight, curvature).item(),
+            "kappa": last_layer.kappa(self.weight, curvature).item(),
+            **{name: self._sums[name].item() / self.n for name in ("loss", "entropy", "margin")},
+            "top_class_share": self._sums["predicted"].max().item() / self.n,
+        }
