@@ -1,0 +1,27 @@
+"""Bounds on a model's loss in a new domain, as plain functions of arrays."""
+
+from domainbed_sharp.bounds.bound import Bound
+from domainbed_sharp.bounds.certificates import binomial, robust_tight, worst_source
+from domainbed_sharp.bounds.confidence import atc
+from domainbed_sharp.bounds.critic import disagreement
+from domainbed_sharp.bounds.divergence import zhao
+from domainbed_sharp.bounds.gibbs import pac_bayes
+from domainbed_sharp.bounds.muting import rsc
+from domainbed_sharp.bounds.partitions import kmeans_cells, projection_cells
+from domainbed_sharp.bounds.robustness import robust, robust_sharpness
+
+__all__ = [
+    "Bound",
+    "atc",
+    "binomial",
+    "disagreement",
+    "kmeans_cells",
+    "pac_bayes",
+    "projection_cells",
+    "robust",
+    "robust_sharpness",
+    "robust_tight",
+    "rsc",
+    "worst_source",
+    "zhao",
+]
