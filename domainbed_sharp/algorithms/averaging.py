@@ -1,0 +1,75 @@
+"""The interface of a weight averager, and SWA."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from domainbed_sharp.algorithms.hparams import HParam, uniform
+
+
+class Averager(ABC):
+    """Watches the iterates of any base algorithm, and says which weights to predict with."""
+
+    search_space: ClassVar[Sequence[HParam]] = ()
+
+    def __init__(self, hparams: Mapping[str, Any], n_steps: int) -> None:
+        self.hparams = hparams
+        self.n_steps = n_steps
+
+    @abstractmethod
+    def observe(self, step: int, weights: list[Tensor], validation_loss: Callable[[], float]) -> None:
+        """Called after each update, from step 0. Copy what you keep of `weights`: training goes on in them.
+
+        `validation_loss()` evaluates the live model on the source out-splits.
+        """
+
+    @abstractmethod
+    def average(self) -> list[Tensor] | None:
+        """The weights to predict with, or None until averaging has begun."""
+
+    def candidates(self) -> int | None:
+        """How many models the validation loss chooses among. Bounds that read that data share δ over them.
+
+        None, for unknown, makes those bounds conditional.
+        """
+        return None
+
+
+class Mean:
+    """The running mean of some iterates."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.weights: list[Tensor] = []
+
+    def add(self, weights: list[Tensor], count: int = 1) -> None:
+        """Include the mean `weights` of `count` further iterates."""
+        if count and self.count:
+            torch._foreach_lerp_(self.weights, weights, count / (self.count + count))
+        elif count:
+            self.weights = [weight.clone() for weight in weights]
+        self.count += count
+
+
+class SWA(Averager):
+    """The uniform mean of every iterate from the share `swa_start` of the steps (Izmailov et al., 2018)."""
+
+    search_space = (HParam("swa_start", 0.5, uniform(0.25, 0.75), high=1),)
+
+    def __init__(self, hparams: Mapping[str, Any], n_steps: int) -> None:
+        super().__init__(hparams, n_steps)
+        self._first = min(int(hparams["swa_start"] * n_steps), n_steps - 1)
+        self._mean = Mean()
+
+    def observe(self, step: int, weights: list[Tensor], validation_loss: Callable[[], float]) -> None:
+        if step >= self._first:
+            self._mean.add(weights)
+
+    def average(self) -> list[Tensor] | None:
+        return self._mean.weights or None
+
+    def candidates(self) -> int:
+        return 1

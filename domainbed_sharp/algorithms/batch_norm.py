@@ -1,0 +1,43 @@
+"""BatchNorm statistics for averaged weights, whose activations no iterate ever had."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from domainbed_sharp.algorithms.hparams import HParam
+from domainbed_sharp.measures.isolation import evaluating
+
+BN_BATCHES = HParam("average_bn_batches", 500, low=1)  # at the last step; a tenth of it before
+
+
+def unfrozen_names(model: nn.Module) -> list[str]:
+    """The BatchNorm layers that are tracking statistics, in a model that has just been updated."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, _BatchNorm) and module.training and module.track_running_stats
+    ]
+
+
+@torch.no_grad()
+def reestimate(model: Any, names: list[str], inputs: Iterable[Tensor]) -> None:
+    """Set the named layers' statistics to their plain mean over `inputs`, with dropout off."""
+    seen: Counter[nn.Module] = Counter()
+
+    # A hook, since some algorithms switch their network to evaluation mode inside predict().
+    def track(layer: Any, args: Any) -> None:
+        seen[layer] += 1
+        layer.training, layer.momentum = True, 1 / seen[layer]
+
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(model))
+        for layer in map(model.get_submodule, names):
+            stack.callback(setattr, layer, "momentum", layer.momentum)
+            stack.enter_context(layer.register_forward_pre_hook(track))
+        for x in inputs:
+            model.predict(x)

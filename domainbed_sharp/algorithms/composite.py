@@ -1,0 +1,112 @@
+"""A base algorithm with a step rule, an averager or both."""
+
+import copy
+import math
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from domainbed_sharp.algorithms import batch_norm, soundness
+from domainbed_sharp.algorithms.interface import Minibatches, Sources, inputs_and_labels
+from domainbed_sharp.algorithms.recipe import AVERAGERS, STEP_RULES, Recipe
+from domainbed_sharp.measures.isolation import assign_buffer, assign_weights, evaluating, forked_generators
+
+
+class Composite(nn.Module):
+    """Trains `base`, and predicts from the average once there is one.
+
+    Its state dict is that of the predicting model, in the base's own form, so plain DomainBed can load it.
+    """
+
+    def __init__(self, base: Any, recipe: Recipe, hparams: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.base = base
+        self.hparams = hparams
+        self._recipe = recipe
+        self._rule = STEP_RULES[recipe.step_rule](hparams) if recipe.step_rule else None
+        # Copied now: after a step, some algorithms hold tensors that cannot be.
+        self.averaged = copy.deepcopy(base) if recipe.averager else None
+        self._names = [name for name, _ in base.named_parameters()]
+        self._step = 0
+        self._stale = False
+        self._averaging = False
+
+    def attach(self, sources: Sources) -> None:
+        """Hand over the source data, before the first update."""
+        self._sources = sources
+        if self._rule and self._recipe.base not in soundness.SOUND:
+            soundness.check_one_step(self._recipe.base, self.base, sources)
+        if self._recipe.averager:
+            self._averager = AVERAGERS[self._recipe.averager](self.hparams, sources.n_steps)
+
+    def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
+        if self._rule:
+            logged = self._rule.update(self.base, minibatches, unlabeled)
+        else:
+            logged = self.base.update(minibatches, unlabeled)
+        if self.averaged is not None:
+            live = dict(self.base.named_parameters())
+            self._averager.observe(self._step, [live[n].detach() for n in self._names], self._validation_loss)
+            self._stale = True
+        self._step += 1
+        return logged
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self.predictor().predict(x)
+
+    def predictor(self) -> Any:
+        if self._stale:
+            self._stale = False
+            self._load_average()
+        return self.averaged if self._averaging else self.base
+
+    def train(self, mode: bool = True) -> "Composite":
+        self.predictor()  # while the base's modes still show which BatchNorm layers are frozen
+        self.training = mode
+        for model in self.children():
+            # Not train(mode), which TRM does not take.
+            model.train() if mode else model.eval()
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.predictor().state_dict(*args, **kwargs)
+
+    def _load_average(self) -> None:
+        average = self._averager.average()
+        self._averaging = average is not None
+        if average is None or self.averaged is None:
+            return
+        assign_weights([self.averaged.get_parameter(name) for name in self._names], average)
+        modules = dict(self.averaged.named_modules())
+        for path, buffer in self.base.named_buffers():
+            owner, _, name = path.rpartition(".")
+            if owner in modules:
+                assign_buffer(modules[owner], name, buffer)
+        unfrozen = [name for name in batch_norm.unfrozen_names(self.base) if name in modules]
+        if unfrozen:
+            count = self.hparams[batch_norm.BN_BATCHES.name]
+            count = count if self._step >= self._sources.n_steps else math.ceil(count / 10)
+            with forked_generators(self._sources.seed):
+                batches = islice(self._sources.minibatches(self._sources.seed), count)
+                batch_norm.reestimate(self.averaged, unfrozen, (inputs_and_labels(b)[0] for b in batches))
+
+    @torch.no_grad()
+    def _validation_loss(self) -> float:
+        """The live model's cross-entropy on the source out-splits, each environment weighing the same."""
+        sources = self._sources
+        total = 0.0
+        with forked_generators(sources.seed), evaluating(self.base):
+            for split in sources.validation:
+                for x, y, _ in split.in_order(sources.eval_batch_size, sources.seed):
+                    logits = self.base.predict(x.to(sources.device))
+                    total += F.cross_entropy(logits, y.to(sources.device), reduction="sum").item() / len(split)
+        return total / len(sources.validation)
+
+
+def predictor_of(algorithm: Any) -> Any:
+    """The module that an algorithm's predictions and state dict come from."""
+    return algorithm.predictor() if isinstance(algorithm, Composite) else algorithm

@@ -1,0 +1,69 @@
+"""What step rules and averagers see of a run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from domainbed_sharp.algorithms.hparams import HParam
+from domainbed_sharp.data.loaders import Source
+
+Minibatches = list[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The source environments of a run. No target data is reachable from here."""
+
+    train: Sequence[Source]
+    validation: Sequence[Source]
+    n_steps: int
+    batch_size: int
+    eval_batch_size: int
+    seed: int
+    device: str
+
+    def minibatches(self, seed: int) -> Iterator[Minibatches]:
+        """Training batches of their own, which leave those of the train loop as they are."""
+        streams = [source.endless(self.batch_size, seed + 2 * i) for i, source in enumerate(self.train)]
+        for batches in zip(*streams, strict=True):
+            yield [(x.to(self.device), y.to(self.device)) for x, y in batches]
+
+
+class StepRule(ABC):
+    """Changes the gradient that a base algorithm's optimiser receives."""
+
+    search_space: ClassVar[Sequence[HParam]] = ()
+
+    def __init__(self, hparams: Mapping[str, Any]) -> None:
+        self.hparams = hparams
+
+    @abstractmethod
+    def update(self, base: Any, minibatches: Minibatches, unlabeled: Any) -> dict[str, float]:
+        """Take one step of `base`, and return the values to log."""
+
+
+@contextmanager
+def before_step(action: Callable[[torch.optim.Optimizer], None]) -> Iterator[None]:
+    """Call `action` just before any optimiser steps.
+
+    Patching `base.optimizer` would not do: IRM, VREx and others replace it inside `update()`.
+    """
+    handle = register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: action(optimizer))
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def stepped_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def inputs_and_labels(minibatches: Minibatches) -> tuple[Tensor, Tensor]:
+    return torch.cat([x for x, _ in minibatches]), torch.cat([y for _, y in minibatches])

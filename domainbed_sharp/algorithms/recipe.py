@@ -1,0 +1,82 @@
+"""Algorithm names: BASE[+STEP][+AVERAGER]."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from domainbed_sharp.algorithms import soundness
+from domainbed_sharp.algorithms.averaging import SWA, Averager
+from domainbed_sharp.algorithms.batch_norm import BN_BATCHES
+from domainbed_sharp.algorithms.conv_rsc import ConvRSC
+from domainbed_sharp.algorithms.fam import FAM
+from domainbed_sharp.algorithms.hparams import HParam
+from domainbed_sharp.algorithms.interface import StepRule
+from domainbed_sharp.algorithms.sam import ASAM, GSAM, SAGM, SAM
+from domainbed_sharp.algorithms.swad import SWAD
+from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.registry import Registry
+
+STEP_RULES: Registry[StepRule] = Registry(
+    "step rule", "step_rules", StepRule, {"SAM": SAM, "ASAM": ASAM, "GSAM": GSAM, "SAGM": SAGM, "FAM": FAM}
+)
+AVERAGERS: Registry[Averager] = Registry("averager", "averagers", Averager, {"SWA": SWA, "SWAD": SWAD})
+# Bases of our own. Each is mixed into the engine's ERM, which gives it a network and an optimiser.
+BASES = {"ConvRSC": ConvRSC}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    base: str = "ERM"
+    step_rule: str | None = None
+    averager: str | None = None
+
+    @classmethod
+    def parse(cls, name: str, engine_bases: Collection[str]) -> "Recipe":
+        """A name that the engine has itself means the engine's algorithm, so a fork's own SAM stays its own.
+
+        >>> Recipe.parse("SAM+SWAD", ["ERM"])
+        Recipe(base='ERM', step_rule='SAM', averager='SWAD')
+        """
+        parts = name.split("+")
+        known = [*engine_bases, *BASES, *STEP_RULES, *AVERAGERS]
+        for part in parts:
+            if part and part not in known:
+                raise UserError(unknown("algorithm", part, known))
+        base = parts.pop(0) if parts[0] in engine_bases or parts[0] in BASES else "ERM"
+        step_rule = parts.pop(0) if parts and parts[0] in STEP_RULES else None
+        averager = parts.pop(0) if parts and parts[0] in AVERAGERS else None
+        if parts:
+            raise UserError(
+                f"The algorithm {name[:80]!r} is not of the form BASE[+STEP][+AVERAGER], as in CORAL+SAM+SWAD. "
+                f"Step rules: {', '.join(STEP_RULES)}. Averagers: {', '.join(AVERAGERS)}."
+            )
+        return cls(base, step_rule, averager)
+
+    def base_class(self, engine_bases: Mapping[str, type]) -> type:
+        """The class to build. Refuses a step rule on a base that it would be unsound for."""
+        if self.base not in engine_bases:
+            return type(self.base, (BASES[self.base], engine_bases["ERM"]), {})
+        reason = self.step_rule and soundness.unsound_reason(self.base, engine_bases[self.base])
+        if reason:
+            raise UserError(
+                f"{self.step_rule} cannot wrap {self.base}: {reason}. An averager can, as in {self.base}+SWAD."
+            )
+        return engine_bases[self.base]
+
+    def search_space(self) -> list[HParam]:
+        """The hyper-parameters that we add to the base's."""
+        space: list[HParam] = [*BASES[self.base].search_space] if self.base in BASES else []
+        if self.step_rule:
+            space += STEP_RULES[self.step_rule].search_space
+        if self.averager:
+            space += [*AVERAGERS[self.averager].search_space, BN_BATCHES]
+        return space
+
+    def candidates(self, hparams: Mapping[str, Any], n_steps: int) -> int | None:
+        """How many models the averager chose among by validation loss; None if it does not say."""
+        return AVERAGERS[self.averager](hparams, n_steps).candidates() if self.averager else 1
+
+
+def every_hparam() -> list[HParam]:
+    owners: list[Any] = [*BASES.values(), *STEP_RULES.values(), *AVERAGERS.values()]
+    return [BN_BATCHES, *(hparam for owner in owners for hparam in owner.search_space)]

@@ -1,0 +1,114 @@
+"""Step rules that take a second gradient at perturbed weights, on top of any base's own `update()`."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from domainbed_sharp.algorithms.interface import Minibatches, StepRule, before_step, stepped_parameters
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.measures.isolation import Buffers, assign_weights, forked_generators
+
+
+class _Interrupt(BaseException):
+    """Ends the first `update()` at its optimiser step. A base's `except Exception` does not catch it."""
+
+
+class TwoPassRule(StepRule):
+    """With the gradient g at w and g′ at w + ε on the same batch, the optimiser receives a direction d at w.
+
+    Both passes start from the same generators and buffers, so they share dropout masks and Mixup's draws.
+    The buffers that remain are the clean pass's. The logged loss is the perturbed pass's.
+    """
+
+    @abstractmethod
+    def perturbation(self, weights: dict[str, Tensor], grads: list[Tensor]) -> Sequence[Tensor]:
+        """ε, a tensor for each of the named weights. Do not change the arguments."""
+
+    def direction(self, grads: list[Tensor], perturbed_grads: list[Tensor]) -> Sequence[Tensor]:
+        """d. The default is g′."""
+        return perturbed_grads
+
+    def update(self, base: Any, minibatches: Minibatches, unlabeled: Any) -> dict[str, float]:
+        params, grads, clean_buffers = _clean_pass(base, minibatches, unlabeled)
+        names = {param: name for name, param in base.named_parameters()}
+        weights = [param.detach().clone() for param in params]
+        skipped: list[bool] = []
+
+        def redirect(optimizer: torch.optim.Optimizer) -> None:
+            if skipped:
+                raise UserError(not_one_step(type(base).__name__, "several"))
+            assign_weights(params, weights)
+            clean_buffers.restore()
+            second = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+            skipped.append(not norm(second).isfinite())
+            for param in stepped_parameters(optimizer):
+                param.grad = None
+            with torch.no_grad():
+                for param, grad in zip(params, grads if skipped[0] else self.direction(grads, second), strict=True):
+                    param.grad = grad
+
+        try:
+            if params:
+                named = {names.get(p, f"unnamed{i}"): w for i, (p, w) in enumerate(zip(params, weights, strict=True))}
+                with torch.no_grad():
+                    torch._foreach_add_(params, list(self.perturbation(named, grads)))
+            with before_step(redirect):
+                logged = base.update(minibatches, unlabeled)
+        finally:
+            if not skipped:
+                assign_weights(params, weights)
+                clean_buffers.restore()
+        if not skipped:
+            raise UserError(not_one_step(type(base).__name__, "no"))
+        return {**logged, "plain_step": float(skipped[0])}
+
+
+def _clean_pass(base: Any, minibatches: Minibatches, unlabeled: Any) -> tuple[list[Tensor], list[Tensor], Buffers]:
+    """Run `update()` as far as its step, take its gradients and buffers, and undo everything else."""
+    params: list[Tensor] = []
+
+    def interrupt(optimizer: torch.optim.Optimizer) -> None:
+        params.extend(stepped_parameters(optimizer))
+        raise _Interrupt
+
+    buffers = Buffers(base)
+    # A fork's algorithm may count its steps in a plain attribute.
+    attributes = dict(vars(base))
+    tensors = [(v, v.clone()) for v in attributes.values() if isinstance(v, Tensor) and v.grad_fn is None]
+    try:
+        with forked_generators(), before_step(interrupt):
+            base.update(minibatches, unlabeled)
+        raise UserError(not_one_step(type(base).__name__, "no"))
+    except _Interrupt:
+        clean_buffers = Buffers(base)
+    finally:
+        buffers.restore()
+        vars(base).update(attributes)
+        for tensor, value in tensors:
+            tensor.data.copy_(value)
+    grads: list[Any] = [param.grad for param in params]
+    for param in params:
+        param.grad = None
+    return params, grads, clean_buffers
+
+
+def not_one_step(base: str, count: str) -> str:
+    return (
+        f"A step rule needs a base whose update() takes exactly one optimiser step, and {base} takes {count}. "
+        "An averager (SWA, SWAD) works with any base."
+    )
+
+
+def norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The Euclidean norm over all the tensors."""
+    if not tensors:
+        return torch.zeros(())
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))
+
+
+def divided(numerator: Tensor | float, denominator: Tensor) -> Tensor:
+    """The quotient, or 0 where a zero gradient leaves it undefined."""
+    return torch.where(denominator > 0, numerator / denominator, 0)
