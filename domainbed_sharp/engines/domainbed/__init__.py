@@ -1,0 +1,1 @@
+"""The user's own DomainBed checkout, run unedited. The only code that imports `domainbed`."""

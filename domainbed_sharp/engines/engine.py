@@ -1,0 +1,111 @@
+"""What an engine provides, and what is built on that in the same way for both."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import version
+from platform import python_version
+from typing import Any
+
+import torch
+
+from domainbed_sharp import __version__
+from domainbed_sharp.algorithms import hparams as hparams_module
+from domainbed_sharp.algorithms.composite import Composite
+from domainbed_sharp.algorithms.recipe import Recipe
+from domainbed_sharp.data.features import FrozenFeatures
+from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.measures.isolation import forked_generators
+from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
+
+
+class Engine(ABC):
+    name: str
+    commit: str | None = None
+    checkout: Any = None
+    bases: Mapping[str, type]
+    datasets: Mapping[str, Any]
+
+    @abstractmethod
+    def base_hparams(self, base: str, dataset: str, seed: int | None) -> dict[str, Any]:
+        """A base algorithm's defaults, or with a seed a random draw."""
+
+    @abstractmethod
+    def train(self, job: Job) -> None:
+        """Train in the job's folder, which is claimed and clean, and write `done` last."""
+
+    def building(self, hparams: Mapping[str, Any], pretrained: bool = True) -> AbstractContextManager[Any]:
+        """The block in which algorithms are built and trained, with the backbone that `hparams` names."""
+        return nullcontext()
+
+    def defaults(self) -> tuple[list[str], list[str]]:
+        """The datasets and algorithms of a sweep that names none."""
+        return ["RotatedMNIST5k"], ["ERM"]
+
+    def launchers(self) -> dict[str, Any]:
+        """Launchers of the engine's own, each a function of a list of shell commands."""
+        return {}
+
+    def check_data(self, dataset: str, data_dir: str | None) -> None:
+        """Refuse early if the dataset's files are known to be missing."""
+        self.environment_names(dataset, data_dir)
+
+    def open_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], fast: bool) -> Any:
+        return self.dataset_class(args["dataset"])(args["data_dir"], args["test_envs"], hparams)
+
+    def recipe(self, algorithm: str) -> Recipe:
+        return Recipe.parse(algorithm, self.bases)
+
+    def dataset_class(self, name: str) -> Any:
+        if name not in self.datasets:
+            raise UserError(unknown(f"dataset of the {self.name} engine,", name, self.datasets))
+        return self.datasets[name]
+
+    def environment_names(self, dataset: str, data_dir: str | None) -> list[str]:
+        cls = self.dataset_class(dataset)
+        if hasattr(cls, "environment_names"):
+            return cls.environment_names(data_dir)
+        return [str(name) for name in cls.ENVIRONMENTS or ()]
+
+    def registry_hparams(self, algorithm: str, dataset: str, seed: int | None) -> dict[str, Any]:
+        """The base's hyper-parameters and ours, before --hparams."""
+        recipe = self.recipe(algorithm)
+        base = recipe.base if recipe.base in self.bases else "ERM"
+        values = self.base_hparams(base, getattr(self.dataset_class(dataset), "HPARAMS_LIKE", dataset), seed)
+        values = {name: hparams_module.plain(value) for name, value in values.items()}
+        return values | hparams_module.draw(recipe.search_space(), dataset, seed)
+
+    def hparams(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        seed = seed_hash(args["hparams_seed"], args["trial_seed"]) if args["hparams_seed"] else None
+        return self.registry_hparams(args["algorithm"], args["dataset"], seed) | parse_hparams(args["hparams"])
+
+    def make_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], fast: bool) -> Any:
+        if not hparams.get("frozen_features"):
+            return self.open_dataset(args, hparams, fast)
+        images = self.open_dataset(args, {**hparams, "data_augmentation": False}, fast)
+        # Forked, so that the run which fills the cache trains like those that find it full.
+        with forked_generators():
+            return FrozenFeatures(images, hparams["frozen_features"], default_device())
+
+    def make_algorithm(
+        self, name: str, input_shape: Sequence[int], n_classes: int, n_domains: int, hparams: dict[str, Any]
+    ) -> Any:
+        recipe = self.recipe(name)
+        base = recipe.base_class(self.bases)(input_shape, n_classes, n_domains, hparams)
+        return Composite(base, recipe, hparams) if recipe.step_rule or recipe.averager else base
+
+    def provenance(self) -> dict[str, Any]:
+        """For run.json."""
+        versions = {"domainbed_sharp": __version__, "python": python_version()}
+        versions |= {name: version(name) for name in ("torch", "torchvision", "numpy")}
+        return {"domainbed_commit": self.commit, "versions": versions, "threads": torch.get_num_threads()}
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def check_split_sizes(sizes: Mapping[tuple[int, str], int]) -> None:
+    for (env, split), size in sizes.items():
+        if not size:
+            raise UserError(f"The {split}-split of environment {env} is empty. Add data, or change --holdout_fraction.")

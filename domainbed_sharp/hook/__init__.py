@@ -1,0 +1,1 @@
+"""Start, checkpoint, finish: what both engines call."""

@@ -1,0 +1,120 @@
+"""Reading one checkpoint off the evaluation passes that the train loop makes anyway."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_sharp.hook.run import Key, Run
+from domainbed_sharp.measures.head import HeadTap, NoHead
+from domainbed_sharp.measures.isolation import evaluating
+from domainbed_sharp.measures.readout import Readout
+from domainbed_sharp.records.files import Row
+
+# For each of three samples: the source in-splits, the source out-splits and the target in-splits.
+SAMPLE_BYTES = 64 * 2**20
+
+# Takes something with predict() and batches of (x, y), as DomainBed's `misc.accuracy` does.
+Accuracy = Callable[[Any, Iterable[tuple[Tensor, Tensor]]], float]
+
+
+class Evaluation:
+    """The readouts and accuracies of every split at one step."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.readouts: dict[Key, Readout] = {}
+        self.accuracies: dict[Key, float] = {}
+        self.failure: Exception | None = None
+
+    def readout(self, key: Key) -> Readout:
+        """A new readout. Splits that are pooled keep the same share of their examples."""
+        run = self._run
+        env, split = key
+        group = run.targets if env in run.targets else run.source_envs
+        sampled = split == "in" or (split == "out" and env not in run.targets)
+        keep = SAMPLE_BYTES / sum(len(run.splits[e, split]) for e in group) if sampled else 0
+        self.readouts[key] = Readout(len(run.splits[key]), keep)
+        return self.readouts[key]
+
+    def watch(self, key: Key, batches: Iterable[tuple[Tensor, ...]], accuracy: Accuracy) -> float:
+        """Let `accuracy` evaluate a split, given as batches of (x, y, positions), and listen in."""
+        listener = _Listener(self._run.algorithm, self.readout(key), batches)
+        self.accuracies[key] = accuracy(listener, listener.batches())
+        listener.guarded(self.readouts[key].close)
+        self.failure = self.failure or listener.failure
+        return self.accuracies[key]
+
+    def pass_over(self, key: Key) -> float:
+        """Evaluate a split with a pass of our own."""
+        run = self._run
+
+        @torch.no_grad()
+        def accuracy(model: Any, batches: Iterable[tuple[Tensor, Tensor]]) -> float:
+            with evaluating(run.algorithm):
+                right = sum((model.predict(x.to(run.device)).argmax(1).cpu() == y).sum() for x, y in batches)
+            return int(right) / len(run.splits[key])
+
+        return self.watch(key, run.splits[key].in_order(run.eval_batch_size, run.args["seed"]), accuracy)
+
+    def validation_accuracy(self) -> float:
+        return float(np.mean([self.accuracies[env, "out"] for env in self._run.source_envs]))
+
+    def rows(self, step: int) -> list[Row]:
+        return [
+            {
+                "step": step,
+                "env": env,
+                "split": split,
+                "role": "target" if env in self._run.targets else "source",
+            }
+            | readout.measures()
+            for (env, split), readout in self.readouts.items()
+        ]
+
+
+class _Listener:
+    """Stands in for the algorithm. A fault in listening is kept for later, and never stops the evaluation."""
+
+    def __init__(self, algorithm: Any, readout: Readout, batches: Iterable[tuple[Tensor, ...]]) -> None:
+        self._algorithm = algorithm
+        self._readout = readout
+        self._batches = batches
+        self._tap = HeadTap(algorithm)
+        self.failure: Exception | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._algorithm, name)
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for x, labels, positions in self._batches:
+            self._labels, self._positions = labels, positions
+            yield x, labels
+
+    def predict(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        predictions = []
+
+        def predict() -> Any:
+            predictions.append(self._algorithm.predict(x, *args, **kwargs))
+            return predictions[0]
+
+        def listen() -> None:
+            _, found = self._tap(predict)
+            if isinstance(found, NoHead):
+                self._readout.give_up(str(found))
+            else:
+                self._readout.add(found, x, self._labels, self._positions)
+
+        if not self._readout.reason:
+            self.guarded(listen)
+        # If it was the model that failed, it now fails again, outside the guard.
+        return predictions[0] if predictions else predict()
+
+    def guarded(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self.failure = self.failure or error
+            self._readout.give_up(f"Measuring failed: {error}")

@@ -1,0 +1,90 @@
+"""What an engine tells the hook about a run."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from domainbed_sharp.algorithms import soundness
+from domainbed_sharp.algorithms.composite import predictor_of
+from domainbed_sharp.algorithms.interface import Sources
+from domainbed_sharp.algorithms.recipe import Recipe
+from domainbed_sharp.data.loaders import EVAL_BATCH, Source, large_batch
+from domainbed_sharp.measures.isolation import evaluating, forked_generators, preserved_buffers
+from domainbed_sharp.records.settings import HookSettings
+
+Key = tuple[int, str]  # an environment and "in", "out" or "uda"
+
+
+@dataclass
+class Run:
+    args: dict[str, Any]
+    hparams: dict[str, Any]
+    settings: HookSettings
+    recipe: Recipe
+    algorithm: Any
+    dataset: Any
+    splits: dict[Key, Source]
+    n_steps: int
+    device: str
+
+    @property
+    def targets(self) -> list[int]:
+        return sorted(self.args["test_envs"])
+
+    @property
+    def source_envs(self) -> list[int]:
+        return [env for env, split in self.splits if split == "in" and env not in self.targets]
+
+    def record_key(self, key: Key) -> str:
+        """A split's name in results.jsonl, where uda splits are numbered from 0 and not by environment."""
+        env, split = key
+        if split == "uda":
+            env = [other for other in self.splits if other[1] == "uda"].index(key)
+        return f"env{env}_{split}_acc"
+
+    def sources(self) -> Sources:
+        return Sources(
+            train=[self.splits[env, "in"] for env in self.source_envs],
+            validation=[self.splits[env, "out"] for env in self.source_envs],
+            n_steps=self.n_steps,
+            batch_size=self.hparams["batch_size"],
+            eval_batch_size=self.eval_batch_size,
+            seed=self.args["seed"],
+            device=self.device,
+        )
+
+    @property
+    def eval_batch_size(self) -> int:
+        return EVAL_BATCH if self.batch_dependent else large_batch(self.dataset.input_shape)
+
+    @cached_property
+    def batch_dependent(self) -> bool:
+        """Whether an example's prediction depends on its batch. Only a fork's algorithm needs the probe."""
+        if self.recipe.base in soundness.SOUND or self.recipe.base in soundness.UNSOUND:
+            return self.recipe.base == "ARM"
+        x, _, _ = next(self.splits[self.source_envs[0], "in"].in_order(4, seed=0, limit=4))
+        first, second = (self._probe(batch, seed=0)[0] for batch in (x, torch.cat([x[:1], -x[1:]])))
+        return not torch.allclose(first, second, rtol=1e-5, atol=1e-7, equal_nan=True)
+
+    def predicts_at_random(self) -> bool:
+        x, _, _ = next(self.splits[self.source_envs[0], "in"].in_order(4, seed=0, limit=4))
+        return not torch.allclose(self._probe(x, seed=0), self._probe(x, seed=1), equal_nan=True)
+
+    @torch.no_grad()
+    def _probe(self, x: torch.Tensor, seed: int) -> torch.Tensor:
+        model = predictor_of(self.algorithm)
+        with forked_generators(seed), evaluating(model), preserved_buffers(model):
+            return model.predict(x.to(self.device))
+
+    def checkpoint(self, state: dict[str, Any]) -> dict[str, Any]:
+        """`state` in the form of DomainBed's model.pkl."""
+        return {
+            "args": self.args,
+            "model_input_shape": self.dataset.input_shape,
+            "model_num_classes": self.dataset.num_classes,
+            "model_num_domains": len(self.source_envs),
+            "model_hparams": self.hparams,
+            "model_dict": state,
+        }
