@@ -1,0 +1,71 @@
+"""List the algorithms, measures, bounds and datasets, with their settings.
+
+example:
+  dbsharp list
+"""
+
+import argparse
+import inspect
+import textwrap
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+from domainbed_sharp.engines import get_engine
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.settings import HookSettings
+
+
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    parser.parse_args(argv)
+
+    from domainbed_sharp.algorithms import soundness
+    from domainbed_sharp.algorithms.batch_norm import BN_BATCHES
+    from domainbed_sharp.algorithms.recipe import AVERAGERS, BASES, STEP_RULES
+    from domainbed_sharp.data import DATASETS
+    from domainbed_sharp.hook.bound_rows import BOUNDS
+    from domainbed_sharp.measures import MEASURES
+    from domainbed_sharp.measures.readout import FREE_MEASURES
+
+    def owners(classes: Any) -> list[tuple[str, list[str]]]:
+        return [(name, [_summary(cls), *map(str, getattr(cls, "search_space", ()))]) for name, cls in classes.items()]
+
+    print("An algorithm is BASE[+STEP][+AVERAGER], as in CORAL+SAM+SWAD. Without a base, it is ERM.")
+    _section("Bases", [("ERM", ["Empirical risk minimisation."]), *owners(BASES)])
+    _section("Step rules", owners(STEP_RULES))
+    _section("Averagers", [*owners(AVERAGERS), ("(all)", [f"{BN_BATCHES}, to re-estimate BatchNorm"])])
+    networks = [("backbone", ['"mlp", "cnn" or "timm:NAME"']), ("frozen_features", ['"timm:NAME"'])]
+    _section("Networks (hyper-parameters)", networks)
+    _section("Measures at every checkpoint", [(name, [text]) for name, text in FREE_MEASURES.items()])
+    _section("Measures on request (--measures)", owners(MEASURES))
+    bounds = [
+        (name, [_summary(b.compute), f"{b.kind.status}; reads {b.kind.reads}; {' and '.join(b.losses)}"])
+        for name, b in BOUNDS.items()
+    ]
+    _section("Bounds", bounds)
+    _section("Settings", [(f"--{field.name}", [field.metadata["help"]]) for field in fields(HookSettings)])
+    _section("Datasets", owners(DATASETS))
+    try:
+        engine = get_engine("domainbed")
+    except UserError as error:
+        print(f"\nDomainBed's own algorithms and datasets are not listed. {error}")
+        return
+    refused = [name for name, cls in engine.bases.items() if soundness.unsound_reason(name, cls)]
+    theirs = [
+        ("bases", [", ".join(name for name in engine.bases if name not in refused)]),
+        ("with averagers only", [", ".join(refused)]),
+        ("datasets", [", ".join(name for name in engine.datasets if name not in DATASETS)]),
+    ]
+    _section(f"DomainBed at {engine.checkout.root}", theirs)
+
+
+def _summary(thing: Any) -> str:
+    return (inspect.getdoc(thing) or "").split("\n\n")[0]
+
+
+def _section(title: str, entries: Iterable[tuple[str, list[str]]]) -> None:
+    print(f"\n{title}")
+    for name, texts in entries:
+        for index, text in enumerate(texts):
+            first = f"  {'' if index else name:23} "
+            print(textwrap.fill(text, 100, initial_indent=first, subsequent_indent=" " * 26))

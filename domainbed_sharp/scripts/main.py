@@ -1,0 +1,85 @@
+"""`dbsharp COMMAND`."""
+
+import argparse
+import errno
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from domainbed_sharp import __version__
+from domainbed_sharp.errors import RunFailed, UserError, unknown
+
+COMMANDS = {
+    "demo": "run a small real sweep on embedded data",
+    "link": "remember where your DomainBed checkout is",
+    "doctor": "say which DomainBed was found, and whether its seams fit",
+    "train": "train one run and measure it",
+    "sweep": "launch a sweep, or see how it stands",
+    "measure": "measure runs that are already trained",
+    "collect_results": "print the tables of a sweep",
+    "compare": "compare algorithms with a baseline, in pairs",
+    "correlate": "ask how well each measure and bound predicts target accuracy",
+    "report": "write tables, figures and findings as one HTML page",
+    "study": "run a synthetic experiment of the papers",
+    "list": "list the algorithms, measures, bounds and datasets",
+}
+MENDS = {
+    errno.ENOSPC: "Free some space and run the command again; earlier results are intact.",
+    errno.EDQUOT: "Free some of your quota and run the command again; earlier results are intact.",
+    errno.EACCES: "Choose a folder that you may use, or change its permissions.",
+    errno.EROFS: "Choose a folder that you may write to.",
+}
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    sys.exit(run(sys.argv[1:] if argv is None else argv))
+
+
+def run(argv: list[str]) -> int:
+    """Run a command line, and return its exit status."""
+    try:
+        status = _dispatch(argv)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("\nInterrupted. Finished runs are kept; the same command continues.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        mend = MENDS.get(error.errno or 0, "Check the path, and the disk that it is on.")
+        print(f"error: {error.strerror or error}{where}. {mend}", file=sys.stderr)
+        return 2
+    except (UserError, RunFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0].startswith("-"):
+        listing = "\n".join(f"  {name:17}{text}" for name, text in COMMANDS.items())
+        parser = argparse.ArgumentParser(
+            "dbsharp",
+            usage="dbsharp COMMAND [--help] ...",
+            description=f"Flat minima, sharpness and bounds for DomainBed.\n\ncommands:\n{listing}",
+            epilog="example:\n  dbsharp demo",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        parser.add_argument("--version", action="version", version=f"domainbed_sharp {__version__}")
+        parser.parse_args(argv)
+        parser.print_help()
+        return 0
+    if argv[0] not in COMMANDS:
+        raise UserError(unknown("command", argv[0], COMMANDS))
+    module = import_module(f"{__package__}.{argv[0]}")
+    description, _, example = str(module.__doc__).partition("example:")
+    parser = argparse.ArgumentParser(
+        f"dbsharp {argv[0]}",
+        description=description,
+        epilog=f"example:{example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    return module.command(parser, argv[1:]) or 0

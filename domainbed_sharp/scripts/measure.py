@@ -1,0 +1,25 @@
+"""Add sharpness and bounds to a run or a sweep from its model.pkl. DomainBed's files are not changed.
+
+The splits are rebuilt and checked against the run's last record. Runs that already hold what is asked for
+are skipped.
+
+example:
+  dbsharp measure --input_dir OUT --data_dir DATA --measures hessian_trace
+"""
+
+import argparse
+
+from domainbed_sharp.scripts import flags
+
+
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("--input_dir", required=True, help="a sweep or a run")
+    parser.add_argument("--data_dir", help="where the data is now (default: where it was in training)")
+    parser.add_argument("--clean", action="store_true", help="without augmentation; stored apart, as NAME_clean")
+    parser.add_argument("--jobs", type=flags.count, help="runs at once, on each GPU if there are any")
+    flags.add_hook(parser)
+    args = parser.parse_args(argv)
+
+    from domainbed_sharp.sweep.measuring import measure_all
+
+    return measure_all(args.input_dir, args.data_dir, flags.take_hook(flags.given(args)), args.clean, args.jobs)

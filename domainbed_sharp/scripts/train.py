@@ -1,0 +1,52 @@
+"""Train one run and measure it. Takes the flags of DomainBed's train script; a fork's own pass through.
+
+example:
+  dbsharp train --engine standalone --dataset RotatedMNIST5k --algorithm SAM+SWAD --test_envs 0
+"""
+
+import argparse
+import sys
+
+from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job
+from domainbed_sharp.records.settings import HookSettings
+from domainbed_sharp.scripts import flags
+from domainbed_sharp.scripts.main import main
+
+VALUED = {
+    "data_dir": (str, "the folder that holds the datasets"),
+    "dataset": (str, "see `dbsharp list`"),
+    "algorithm": (str, "BASE[+STEP][+AVERAGER], as in CORAL+SAM+SWAD"),
+    "task": (str, "domain_generalization or domain_adaptation"),
+    "hparams": (str, "hyper-parameters to set, as a JSON object"),
+    "hparams_seed": (int, "draws random hyper-parameters; 0 takes the defaults"),
+    "trial_seed": (int, "seeds the splits and the hyper-parameters"),
+    "seed": (int, "seeds everything else"),
+    "steps": (int, "training steps (default: the dataset's)"),
+    "checkpoint_freq": (int, "steps between evaluations (default: the dataset's)"),
+    "output_dir": (str, "the run folder"),
+    "holdout_fraction": (float, "share of each environment in its out-split"),
+    "uda_holdout_fraction": (float, "share of a test environment given unlabelled"),
+}
+
+
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    for name, (kind, text) in VALUED.items():
+        default = "" if TRAIN_DEFAULTS[name] is None else f" (default: {TRAIN_DEFAULTS[name]})"
+        parser.add_argument(f"--{name}", type=kind, help=text + default)
+    parser.add_argument("--test_envs", type=int, nargs="+", help="environments to hold out (default: 0)")
+    flags.add_switch(parser, "skip_model_save", "keep no weights")
+    flags.add_switch(parser, "save_model_every_checkpoint", "keep the weights of every checkpoint")
+    flags.add_engine(parser)
+    flags.add_hook(parser)
+    args, fork_flags = parser.parse_known_args(argv)
+    values = {"output_dir": TRAIN_DEFAULTS["output_dir"]} | flags.given(args)
+    settings = HookSettings.from_dict(flags.take_hook(values))
+    job = Job(values, values.pop("engine", "domainbed"), values.pop("fast", False), settings, tuple(fork_flags))
+
+    from domainbed_sharp.engines.runner import train
+
+    train(job)
+
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])

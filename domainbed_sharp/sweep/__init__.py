@@ -1,0 +1,1 @@
+"""Sweeps: from a spec to jobs, and the launchers that run them."""

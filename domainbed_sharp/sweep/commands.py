@@ -1,0 +1,163 @@
+"""`sweep launch`, `status` and `delete_incomplete`. Each returns its exit status."""
+
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from domainbed_sharp.engines import get_engine
+from domainbed_sharp.errors import UserError, refuse, unknown, warn
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.job import Job
+from domainbed_sharp.records.locks import Busy
+from domainbed_sharp.sweep.limits import check_plain_size
+from domainbed_sharp.sweep.spec import Spec, checked
+from domainbed_sharp.sweep.state import STATES, State, Sweep
+
+LAUNCHERS = ("local", "dummy", "multi_gpu", "slurm")
+
+
+def plan(spec: Spec, flags: Spec, need_data: bool) -> tuple[Spec, list[Job]]:
+    """The checked spec with the flags laid over it, and its jobs. Refuses with every mistake at once."""
+    strict, text = bool(spec), flags.get("hparams_text")
+    spec, problems = checked(spec)
+    flags, flag_problems = checked({key: value for key, value in flags.items() if key != "hparams_text"})
+    tables = {name: spec[name] | flags[name] for name in ("hook", "slurm", "dataset", "algorithm")}
+    spec = spec | flags | tables | {"flags": flags, "hparams_text": text}
+    problems += flag_problems
+    if "output_dir" not in spec:
+        problems.append("Say where the runs go with --output_dir.")
+    check_plain_size(spec)
+    try:
+        engine: Any = get_engine(spec.get("engine", "domainbed"))
+    except UserError as error:
+        refuse([*problems, str(error)], "Cannot run this sweep")
+    from domainbed_sharp.sweep.jobs import expand
+    from domainbed_sharp.sweep.resume import resumed
+
+    launcher = spec.setdefault("command_launcher", "local")
+    if launcher not in LAUNCHERS and launcher not in engine.launchers():
+        problems.append(unknown("launcher", launcher, [*LAUNCHERS, *engine.launchers()]))
+    jobs, found = expand(spec, engine, need_data and launcher in ("local", "multi_gpu"), strict)
+    refuse(problems + found, "Cannot run this sweep")
+    return spec, resumed(jobs, Sweep(spec["output_dir"]))
+
+
+def launch(spec: Spec, flags: Spec, confirmed: bool) -> int:
+    launched = time.time()
+    spec, jobs = plan(spec, flags, need_data=True)
+    from domainbed_sharp.sweep import launchers, slurm
+
+    sweep, launcher = Sweep(spec["output_dir"]), spec["command_launcher"]
+    engine: Any = get_engine(jobs[0].engine)
+    states = sweep.states([job.folder for job in jobs])
+    print(_summary(states), file=sys.stderr)
+    todo = [
+        job
+        for job, state in zip(jobs, states, strict=True)
+        if state.name in ("waiting", "failed", "unknown") and not state.queued
+    ]
+    if launcher == "dummy":
+        for job in todo:
+            print(launchers.command(job, engine.checkout))
+        return 0
+    if not todo:
+        return 0
+    if launcher == "slurm":
+        slurm.check_available()
+    n_jobs = spec.get("jobs")
+    slots = launchers.gpu_slots(n_jobs) if launcher == "multi_gpu" else launchers.local_slots(todo[0], n_jobs)
+    aside = [job.folder for job, state in zip(jobs, states, strict=True) if state.name == "unknown"]
+    if aside:
+        warn(
+            f"{len(aside)} unfinished folders are plain DomainBed's, and their jobs may still be queued or "
+            f"running elsewhere. Launching moves them to {sweep.private / 'aside'} and runs them afresh."
+        )
+    if not confirmed and not _confirm(f"Launch {len(todo)} jobs?"):
+        return 0
+    _register(sweep, jobs, aside)
+
+    if launcher == "slurm":
+        count = slurm.submit(todo, sweep, spec["slurm"], engine.checkout)
+        print(f"Queued {count} jobs. Follow them with `dbsharp sweep status`.", file=sys.stderr)
+        return 0
+    failures = 0
+    if launcher in LAUNCHERS:
+        failures = launchers.run_in_pool(todo, slots, launched)
+    else:
+        engine.launchers()[launcher]([launchers.command(job, engine.checkout) for job in todo])
+    states = sweep.states([job.folder for job in jobs])
+    print(_summary(states), file=sys.stderr)
+    return int(failures > 0 or any(state.name == "failed" for state in states))
+
+
+def _register(sweep: Sweep, jobs: list[Job], aside: list[RunFolder]) -> None:
+    from domainbed_sharp.sweep.resume import check_same_mode
+
+    with sweep.editing() as manifest:
+        check_same_mode(manifest, jobs[0], sweep.root)
+        manifest |= {"engine": jobs[0].engine, "fast": jobs[0].fast}
+        manifest["data_dirs"] = list(dict.fromkeys([*manifest.get("data_dirs", []), jobs[0].args["data_dir"]]))
+        manifest["jobs"] |= {job.folder.path.name: str(job) for job in jobs}
+        # Looked at again, since another launcher may have taken them while we asked.
+        for folder, state in zip(aside, sweep.states(aside), strict=True):
+            if state.name == "unknown":
+                sweep.move_aside(folder)
+
+
+def _survey(spec: Spec, flags: Spec) -> tuple[dict[RunFolder, str], list[State]]:
+    """The jobs that the arguments describe, or with a folder alone all that it holds."""
+    if spec or {"datasets", "algorithms"} & set(flags):
+        spec, jobs = plan(spec, flags, need_data=False)
+        sweep, named = Sweep(spec["output_dir"]), {job.folder: str(job) for job in jobs}
+    elif "output_dir" not in flags or not Sweep(flags["output_dir"]).root.is_dir():
+        raise UserError(f"--output_dir must be the folder of a sweep, not {flags.get('output_dir')}.")
+    else:
+        sweep = Sweep(flags["output_dir"])
+        titles = {run.path.name: "" for run in sweep.runs() if run.path != sweep.root} | sweep.manifest()["jobs"]
+        named = {RunFolder(sweep.root / name): title for name, title in titles.items()}
+    return named, sweep.states(list(named))
+
+
+def status(spec: Spec, flags: Spec) -> int:
+    named, states = _survey(spec, flags)
+    for (folder, title), state in zip(named.items(), states, strict=True):
+        if state.name != "done" or state.error:
+            print(f"{state.name:8}{folder.path.name}  {title}{'  (queued in Slurm)' * state.queued}".rstrip())
+        if state.error:
+            print(f"        {state.error}".replace("\n", "\n        "))
+    print(_summary(states))
+    return int(any(state.name == "failed" for state in states))
+
+
+def delete_incomplete(spec: Spec, flags: Spec, confirmed: bool) -> int:
+    named, states = _survey(spec, flags)
+    doomed = {
+        folder: state
+        for folder, state in zip(named, states, strict=True)
+        if state.name in ("failed", "unknown") and not folder.is_trained()
+    }
+    print(_summary(states), file=sys.stderr)
+    if any(state.name == "unknown" for state in doomed.values()):
+        warn("The unknown folders are plain DomainBed's: their jobs may still be queued or running elsewhere.")
+    if doomed and (confirmed or _confirm(f"Delete {len(doomed)} unfinished runs?")):
+        for folder in doomed:
+            with suppress(Busy):
+                folder.delete()
+        print(f"Deleted {sum(not folder.path.exists() for folder in doomed)} unfinished runs.")
+    return 0
+
+
+def _summary(states: list[State]) -> str:
+    counts = Counter(state.name for state in states)
+    shown = [f"{counts[name]} {name}" for name in STATES if counts[name] or name != "unknown"]
+    return f"{len(states)} jobs: {', '.join(shown)}."
+
+
+def _confirm(question: str) -> bool:
+    print(f"{question} (y/n) ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not answer:
+        raise UserError("There is no terminal to confirm on. Add --skip_confirmation.")
+    return answer.strip().lower().startswith("y")

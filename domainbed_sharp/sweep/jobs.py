@@ -1,0 +1,160 @@
+"""The jobs of a spec, with DomainBed's seeds and folder names."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from domainbed_sharp.algorithms.recipe import every_hparam
+from domainbed_sharp.engines import checks
+from domainbed_sharp.engines.engine import Engine
+from domainbed_sharp.errors import UserError, unknown, warn
+from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
+from domainbed_sharp.records.settings import HookSettings
+from domainbed_sharp.sweep.limits import check_count
+from domainbed_sharp.sweep.spec import SCOPED, Spec
+
+
+@dataclass(frozen=True)
+class Block:
+    """The jobs of one dataset and algorithm. `spec` has that pair's overrides applied."""
+
+    dataset: str
+    algorithm: str
+    spec: Spec
+    test_envs: list[list[int]]
+
+    @property
+    def hparams_seeds(self) -> range:
+        return range(self.spec.get("n_hparams_from", 0), self.spec.get("n_hparams", 1 if self.spec["grid"] else 20))
+
+    @property
+    def n_trials(self) -> int:
+        return self.spec.get("n_trials", 3)
+
+    def __len__(self) -> int:
+        points = math.prod(map(len, self.spec["grid"].values()))
+        return check_count(self.n_trials * len(self.hparams_seeds) * len(self.test_envs) * points)
+
+    def hparams(self) -> Iterator[str | None]:
+        """The --hparams of each grid point. A flag's own text is kept, since DomainBed hashes it."""
+        grid, text = self.spec["grid"], self.spec.get("hparams_text")
+        for point in product(*grid.values()):
+            values = self.spec["hparams"] | dict(zip(grid, point, strict=True))
+            yield json.dumps(values | parse_hparams(text), sort_keys=True) if values else text
+
+    def job(self, base: str, test_envs: list[int], hparams: str | None, hparams_seed: int, trial: int) -> Job:
+        spec = self.spec
+        given = {
+            "dataset": self.dataset,
+            "algorithm": self.algorithm,
+            "test_envs": test_envs,
+            "holdout_fraction": spec.get("holdout_fraction", 0.2),
+            "hparams_seed": hparams_seed,
+            "data_dir": spec.get("data_dir"),
+            "task": spec.get("task", "domain_generalization"),
+            "trial_seed": trial,
+            # The base's seed, so that SWAD starts from the weights and batches of ERM.
+            "seed": seed_hash(self.dataset, base, test_envs, hparams_seed, trial),
+        }
+        optional = {name: spec.get(name) for name in ("steps", "checkpoint_freq", "uda_holdout_fraction")}
+        given |= {name: value for name, value in (optional | {"hparams": hparams}).items() if value}
+        given["output_dir"] = str(Path(spec.get("output_dir", ""), folder_name(given)))
+        given["skip_model_save"] = spec.get("skip_model_save", False)
+        settings = HookSettings.from_dict(spec["hook"])
+        return Job(given, spec.get("engine", "domainbed"), spec.get("fast", False), settings)
+
+
+def folder_name(train_args: dict[str, Any]) -> str:
+    """The name that DomainBed's sweep gives the folder of these arguments."""
+    hashed = {name: value for name, value in train_args.items() if name not in ("output_dir", "skip_model_save")}
+    return hashlib.md5(json.dumps(hashed, sort_keys=True).encode()).hexdigest()
+
+
+def in_folder(job: Job, path: Path) -> Job:
+    return replace(job, given=job.given | {"output_dir": str(path)})
+
+
+def expand(spec: Spec, engine: Engine, need_data: bool, strict: bool) -> tuple[list[Job], list[str]]:
+    """The jobs of a checked spec, or every mistake in it. `strict` makes an unknown hyper-parameter one."""
+    datasets = list(dict.fromkeys(spec.get("datasets", engine.defaults()[0])))
+    algorithms = list(dict.fromkeys(spec.get("algorithms", engine.defaults()[1])))
+    problems = checks.settings_problems(HookSettings.from_dict(spec["hook"]))
+    for scope, names in (("dataset", datasets), ("algorithm", algorithms)):
+        problems += [unknown(f"section [{scope}.NAME]", name, names) for name in spec[scope] if name not in names]
+    problems += checks.caught(lambda: parse_hparams(spec.get("hparams_text")))
+    blocks: list[Block] = []
+    for dataset, algorithm in product(datasets, algorithms):
+        wrong = checks.name_problems(engine, dataset, algorithm)
+        try:
+            blocks += [] if wrong else [_block(spec, engine, dataset, algorithm)]
+        except UserError as error:
+            wrong.append(str(error))
+        problems += wrong
+    check_count(sum(map(len, blocks)))
+
+    given: dict[str, Any] = {}
+    if not checks.caught(lambda: parse_hparams(spec.get("hparams_text"))):
+        for block in blocks:
+            problems += _block_problems(block, engine, need_data)
+            given |= block.spec["hparams"] | block.spec["grid"] | parse_hparams(spec.get("hparams_text"))
+    for message in checks.unknown_hparams(engine, given, [(b.algorithm, b.dataset) for b in blocks]) * bool(blocks):
+        problems.append(message) if strict else warn(f"{message} It has no effect unless your own code reads it.")
+    if problems:
+        return [], problems
+    jobs = [
+        block.job(base, *choice, trial)
+        for trial in range(max(block.n_trials for block in blocks))
+        for block in blocks
+        if trial < block.n_trials
+        for base in [engine.recipe(block.algorithm).base]
+        for choice in product(block.test_envs, block.hparams(), block.hparams_seeds)
+    ]
+    return list({job.args["output_dir"]: job for job in jobs}.values()), []
+
+
+def _block(spec: Spec, engine: Engine, dataset: str, algorithm: str) -> Block:
+    merged = spec | {"hparams": {}, "grid": {}}
+    for scope in (
+        spec,
+        spec["dataset"].get(dataset, {}),
+        spec["algorithm"].get(algorithm, {}),
+        spec["flags"],
+    ):
+        hparams, grid = scope.get("hparams", {}), scope.get("grid", {})
+        merged |= {key: scope[key] for key in SCOPED if key in scope and key not in ("hparams", "grid")}
+        merged["hparams"] |= hparams
+        merged["grid"] = {name: values for name, values in merged["grid"].items() if name not in hparams} | grid
+    # Another algorithm's hyper-parameter would only repeat this one's runs under new names.
+    others = {h.name for h in every_hparam()} - set(engine.registry_hparams(algorithm, dataset, None))
+    had_grid = bool(merged["grid"])
+    for table in ("hparams", "grid"):
+        merged[table] = {name: value for name, value in merged[table].items() if name not in others}
+    if had_grid:
+        merged.setdefault("n_hparams", 1)
+
+    wanted = merged.get("test_envs", "single")
+    if isinstance(wanted, list):
+        return Block(dataset, algorithm, merged, [sorted(e) if isinstance(e, list) else [e] for e in wanted])
+    n = len(engine.environment_names(dataset, spec.get("data_dir")))
+    if not n:
+        raise UserError(f"{dataset} does not list its ENVIRONMENTS. Add them, or give test_envs in a spec.")
+    pairs = wanted == "pairs" and n > 2
+    sets = [sorted({first, second}) for first in range(n) for second in range(first, n if pairs else first + 1)]
+    return Block(dataset, algorithm, merged, sets)
+
+
+def _block_problems(block: Block, engine: Engine, need_data: bool) -> list[str]:
+    """Checks each set of test environments and each grid value once, not every combination."""
+    if not block.hparams_seeds:
+        return [f"n_hparams ({block.hparams_seeds.stop}) must exceed n_hparams_from ({block.hparams_seeds.start})."]
+    first = next(block.hparams())
+    choices = [(envs, first) for envs in block.test_envs]
+    for name, values in block.spec["grid"].items():
+        choices += [(block.test_envs[0], json.dumps(parse_hparams(first) | {name: value})) for value in values]
+    jobs = (block.job("ERM", envs, hparams, 0, 0) for envs, hparams in choices)
+    return [problem for job in jobs for problem in checks.job_problems(engine, job, need_data)]

@@ -1,0 +1,57 @@
+"""`dbsharp measure`: adding our files to runs that are already trained."""
+
+import sys
+from functools import partial
+from typing import Any
+
+from tqdm import tqdm
+
+from domainbed_sharp.data.environments import n_cores
+from domainbed_sharp.engines import get_engine
+from domainbed_sharp.engines.checks import settings_problems
+from domainbed_sharp.engines.remeasure import remeasure, wanted_settings
+from domainbed_sharp.errors import UserError, refuse, warn
+from domainbed_sharp.records.folder import RunFolder, find_runs
+from domainbed_sharp.records.settings import HookSettings
+from domainbed_sharp.sweep import pool
+
+DEFAULT_JOBS = 8  # at most: each holds a dataset and a model in memory
+
+
+def measure_all(directory: str, data_dir: str | None, changes: dict[str, Any], clean: bool, n_jobs: int | None) -> int:
+    """Measure each finished run that lacks what `changes` to the hook's settings ask for. The exit status."""
+    refuse(settings_problems(HookSettings.from_dict(changes)), "Cannot measure")
+    runs = [run for run in find_runs(directory) if run.results.exists() or run.model.exists()]
+    if not runs:
+        raise UserError(f"There are no runs in {directory}. Give the --output_dir of a sweep or of a run.")
+    todo: dict[RunFolder, HookSettings] = {}
+    failures = skipped = 0
+    for run in runs:
+        try:
+            if not run.done.exists():
+                warn(f"{run.path} is not finished, and is left alone.")
+            elif settings := wanted_settings(run, changes, clean):
+                todo[run] = settings
+            else:
+                skipped += 1
+        except UserError as error:
+            failures += 1
+            print(f"failed: {run.path}\n  {error}", file=sys.stderr)
+    for name in {run.read_description().get("engine", "domainbed") for run in todo}:
+        get_engine(name)
+    gpus = pool.visible_gpus()
+    slots = pool.slots(n_jobs or (1 if gpus else min(DEFAULT_JOBS, n_cores())), gpus)
+    tasks = [partial(_measure, run, settings, data_dir, clean) for run, settings in todo.items()]
+    measured = 0
+    for index, _, problem in pool.run_all(tasks, slots, "measuring") if tasks else ():
+        measured += not problem
+        if problem:
+            failures += 1
+            tqdm.write(f"failed: {list(todo)[index].path}\n  {problem}", file=sys.stderr)
+    print(f"{measured} runs measured, {skipped} already done, {failures} failed.")
+    return int(failures > 0)
+
+
+def _measure(run: RunFolder, settings: HookSettings, data_dir: str | None, clean: bool) -> None:
+    with run.claim():
+        remeasure(run, settings, data_dir, clean)

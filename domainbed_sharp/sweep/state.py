@@ -1,0 +1,115 @@
+"""What has become of each job of a sweep."""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records import files, locks
+from domainbed_sharp.records.folder import FORMAT, NewerFormat, RunFolder, find_runs
+
+# "unknown" is an unfinished folder of plain DomainBed's, which looks the same queued, running or crashed.
+STATES = ("waiting", "running", "done", "failed", "unknown")
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    error: str | None = None
+    queued: bool = False  # in Slurm
+
+
+class Sweep:
+    """A sweep's folder. Its .dbsharp/sweep.json lists every job that was launched into it."""
+
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root)
+        self.private = self.root / ".dbsharp"
+        self._manifest = self.private / "sweep.json"
+
+    def manifest(self) -> dict[str, Any]:
+        found = files.read_json(self._manifest) if self._manifest.exists() else {}
+        if found.get("format", FORMAT) != FORMAT:
+            raise NewerFormat(f"{self._manifest} has format {found['format']}. Upgrade domainbed_sharp.")
+        return {"format": FORMAT, "jobs": {}, "slurm": {}} | found
+
+    @contextmanager
+    def editing(self) -> Iterator[dict[str, Any]]:
+        """The manifest, for one process at a time. Changes are kept even if the block fails."""
+        with locks.holding(self.private / "sweep.lock", patience=600):
+            manifest = self.manifest()
+            try:
+                yield manifest
+            finally:
+                files.write_json(self._manifest, manifest)
+
+    def runs(self) -> list[RunFolder]:
+        return [run for run in find_runs(self.root) if _looks_like_a_run(run)] if self.root.is_dir() else []
+
+    def states(self, folders: list[RunFolder]) -> list[State]:
+        submitted = self.manifest()["slurm"]
+        queue = _slurm_queue() if any(folder.path.name in submitted for folder in folders) else set()
+        live = _plain_runs_here()
+        return [_state(folder, submitted.get(folder.path.name) in queue, live) for folder in folders]
+
+    def move_aside(self, folder: RunFolder) -> None:
+        aside = self.private / "aside"
+        aside.mkdir(parents=True, exist_ok=True)
+        copies = len(list(aside.glob(f"{folder.path.name}.*")))
+        folder.path.rename(aside / f"{folder.path.name}.{copies}")
+
+
+def _looks_like_a_run(folder: RunFolder) -> bool:
+    """A user's `figures` folder is no job, and must not be deleted as an unfinished one."""
+    name = folder.path.name
+    hashed = len(name) == 32 and set(name) <= set("0123456789abcdef")
+    return hashed or folder.description.exists() or folder.results.exists()
+
+
+def _state(folder: RunFolder, queued: bool, plain_live: set[str]) -> State:
+    if folder.is_live():
+        return State("running")
+    try:
+        description = folder.read_description()
+    except NewerFormat:
+        raise
+    except UserError as error:
+        return State("done") if folder.done.exists() else State("unknown", str(error))
+    error = description.get("error")
+    if folder.done.exists() and not (description.get("stage") == "measuring" and folder.model.exists()):
+        return State("done", error)
+    if queued:
+        return State("waiting", queued=True)
+    if "job" in description:
+        return State("failed", error or f"Interrupted while {description.get('stage')}.")
+    if not folder.path.exists() or folder.was_claimed():
+        return State("waiting")
+    return State("running") if folder.path.name in plain_live else State("unknown", _last_line(folder))
+
+
+def _last_line(folder: RunFolder) -> str | None:
+    log = folder.path / "err.txt"
+    lines = log.read_text(errors="replace").strip().splitlines() if log.is_file() else []
+    return lines[-1] if lines else None
+
+
+def _plain_runs_here() -> set[str]:
+    """The folder names that plain DomainBed is training into on this machine."""
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    return {Path(word).name for words in commands if "domainbed.scripts.train" in words for word in words}
+
+
+def _slurm_queue() -> set[str]:
+    """The ids of pending and running tasks. Not from sacct, which many clusters lack."""
+    command = ["squeue", "--noheader", "--array", "--all", "--format=%i"]
+    try:
+        return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    except FileNotFoundError:
+        return set()  # the folder was copied off the cluster
+    except subprocess.CalledProcessError as error:
+        raise UserError(f"squeue failed, so queued jobs are unknown: {error.stderr.strip()}. Try again.") from None
