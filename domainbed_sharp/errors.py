@@ -21,10 +21,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """
     by_lower = {candidate.lower(): candidate for candidate in known}
     name = name[:80]
-    if name.lower() in by_lower:
-        near = [name.lower()]
-    else:
-        near = difflib.get_close_matches(name.lower(), by_lower, n=3)
+    near = [name.lower()] if name.lower() in by_lower else difflib.get_close_matches(name.lower(), by_lower, n=3)
     if near:
         return f"Unknown {kind} {name!r}. Did you mean {' or '.join(by_lower[n] for n in near)}?"
     return f"Unknown {kind} {name!r}. Choose from: {', '.join(by_lower.values())}."

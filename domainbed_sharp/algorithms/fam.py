@@ -36,7 +36,7 @@ class _AddToLoss(torch.autograd.Function):
 class FAM(StepRule):
     """Adds λ·relative_flatness/m of the batch to the loss, m being the number of features."""
 
-    search_space = (HParam("fam_lambda", 0.1, uniform(1e-3, 1, log=True)),)
+    search_space = (HParam("fam_lambda", 1.0, uniform(1e-3, 1, log=True)),)
 
     def __init__(self, hparams: Mapping[str, Any]) -> None:
         super().__init__(hparams)

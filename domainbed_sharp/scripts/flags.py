@@ -49,3 +49,7 @@ def add_input(parser: argparse.ArgumentParser) -> None:
         "--input_dir", nargs="+", action="extend", required=True, metavar="DIR", help="sweeps or runs, joined"
     )
     parser.add_argument("--include_unfinished", action="store_true", help="also count runs without `done`")
+
+
+def add_format(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=["text", "markdown", "latex", "csv", "json"], help="default: text")

@@ -1,0 +1,69 @@
+"""results.txt and results.tex in DomainBed's own layout, for the scripts that read them.
+
+They hold accuracy alone and follow DomainBed's conventions: X for an empty cell, ± 0.0 for one trial, and
+an Averages table that averages whichever environments a trial has.
+"""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from domainbed_sharp.errors import warn
+from domainbed_sharp.records import files
+from domainbed_sharp.results.formats import latex
+from domainbed_sharp.results.frame import Results
+from domainbed_sharp.results.selection import RULES, select
+
+
+def write_legacy(results: Results, directory: Path, tex: bool, auto_lr: bool) -> None:
+    path = directory / ("results.tex" if tex else "results.txt")
+    try:
+        files.write_bytes(path, legacy_tables(results, tex, auto_lr).encode())
+    except OSError as error:
+        warn(f"{path} was not written: {error.strerror}.")
+
+
+def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
+    total = f"Total records: {results.n_records}"
+    preamble = [r"\documentclass{article}", r"\usepackage{booktabs}", r"\usepackage{adjustbox}", r"\begin{document}"]
+    lines = [*preamble, r"\section{Full DomainBed results}", f"% {total}"] if tex else [total]
+    algorithms = list(results.checkpoints["algorithm"].unique())
+    for rule in ["iid"] if auto_lr else ["iid", "loo", "oracle"]:
+        title = "auto lr " * auto_lr + RULES[rule].title
+        lines += ["", rf"\subsection{{Model selection: {title}}}"] * tex
+        by_env, by_trial = defaultdict(list), defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
+        for row in select(results.checkpoints, rule).itertuples():
+            by_env[row.dataset, row.algorithm, row.test_env].append(row.accuracy)
+            by_trial[row.dataset, row.algorithm][row.trial_seed].append(row.accuracy)
+        for dataset, names in results.environments.items():
+            rows = {a: [by_env[dataset, a, env] for env in range(len(names))] for a in algorithms}
+            lines += _table(dataset, f"Dataset: {dataset}", title, names, rows, 20, tex)
+        rows = {a: [[np.mean(v) for v in by_trial[d, a].values()] for d in results.environments] for a in algorithms}
+        lines += _table("Averages", "Averages", title, list(results.environments), rows, 25, tex)
+    return "\n".join(lines + [r"\end{document}"] * tex) + "\n"
+
+
+def _table(
+    name: str, header: str, title: str, columns: list[str], rows: dict[str, list], width: int, tex: bool
+) -> list[str]:
+    def line(cells: list[str]) -> str:
+        return (" & " if tex else "  ").join(cell.ljust(width) for cell in cells) + (r" \\" if tex else " ")
+
+    body = []
+    for algorithm, samples in rows.items():
+        between = r"$\pm$" if tex else "+/-"
+        cells = [
+            f"{100 * np.mean(s):.1f} {between} {100 * np.std(s) / np.sqrt(len(s)):.1f}" if s else "X" for s in samples
+        ]
+        mean = f"{sum(100 * np.mean(s) for s in samples) / len(samples):.1f}" if all(samples) else "X"
+        body.append(line([latex(algorithm) if tex else algorithm, *cells, mean]))
+    columns = ["Algorithm", *columns, "Avg"]
+    if not tex:
+        return ["", f"-------- {header}, model selection method: {title}", line(columns), *body]
+    return [
+        *("", rf"\subsubsection{{{latex(name)}}}", "", r"\begin{center}", r"\adjustbox{max width=\textwidth}{%"),
+        *(rf"\begin{{tabular}}{{l{'c' * (len(columns) - 1)}}}", r"\toprule"),
+        *(line([rf"\textbf{{{latex(column)}}}" for column in columns]), r"\midrule", *body),
+        *(r"\bottomrule", r"\end{tabular}}", r"\end{center}"),
+    ]

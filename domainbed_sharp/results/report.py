@@ -1,0 +1,111 @@
+"""Tables, figures and findings on one HTML page that needs no network."""
+
+import base64
+import io
+import re
+from collections.abc import Iterator
+from importlib.resources import files as package_files
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from domainbed_sharp import __version__
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records import files
+from domainbed_sharp.results import comparison, figures, findings, plotting
+from domainbed_sharp.results.correlation import one_per_run
+from domainbed_sharp.results.document import Document
+from domainbed_sharp.results.frame import Results
+from domainbed_sharp.results.prediction import predict, prediction_tables
+from domainbed_sharp.results.selection import RULES, single
+from domainbed_sharp.results.summary import summarise
+from domainbed_sharp.results.tables import DEFAULT_METRICS, result_tables
+
+MAX_CURVES = 12  # panels of sharpness over training
+
+
+def write_report(
+    results: Results, output: Path, baseline: str | None = None, selection: str = "iid", figures_dir: Path | None = None
+) -> None:
+    """Without a `baseline` it is ERM, and the comparison is left out where there is nothing to compare."""
+    metrics = results.metrics(None, DEFAULT_METRICS)
+    rules = {rule: result_tables(results, {rule: summarise(results, rule, metrics)}) for rule in RULES}
+    sentences: list[str] = []
+    compared, predicted = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."]), Document()
+    pairs = None
+    try:
+        shown = results.metrics(None, comparison.DEFAULT_METRICS)
+        pairs = comparison.compare(results.checkpoints, baseline or "ERM", selection=selection, metrics=shown)
+        compared = comparison.comparison_tables(pairs, selection)
+        sentences += findings.comparison_findings(pairs)
+    except UserError:
+        if baseline:
+            raise
+    if results.measures:
+        prediction = predict(results, None, "last")
+        predicted = prediction_tables(prediction, [])
+        sentences += findings.prediction_findings(prediction)
+    else:
+        sentences.append("These runs have no sharpness or bounds. `dbsharp measure` adds them.")
+
+    images = []
+    for index, (dataset, kind, caption, figure) in enumerate(_figures(results, pairs)):
+        images.append({"caption": f"{dataset}: {caption}", "png": _encoded(figure)})
+        if figures_dir:
+            plotting.save(figure, figures_dir / f"{index + 1}_{re.sub(r'[^A-Za-z0-9]+', '_', dataset)[:60]}_{kind}")
+    template = package_files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(template)
+    html = page.render(
+        datasets=list(results.environments),
+        n_runs=results.checkpoints["run"].nunique(),
+        version=__version__,
+        findings=sentences,
+        images=images,
+        rules=rules,
+        titles={name: rule.title for name, rule in RULES.items()},
+        selection=selection,
+        compared=compared,
+        predicted=predicted,
+    )
+    output.parent.mkdir(parents=True, exist_ok=True)
+    files.write_bytes(output, html.encode())
+
+
+def _figures(results: Results, pairs: pd.DataFrame | None) -> Iterator[tuple[str, str, str, Figure]]:
+    last = one_per_run(results.checkpoints, "last")
+    for dataset, environments in results.environments.items():
+        runs = last[(last["dataset"] == dataset) & (last["flag"] == "")]
+        for metric in results.metrics(None, ["relative_flatness"]):
+            if runs[metric].notna().any():
+                caption = "sharpness against target accuracy at the last step, a point for each run."
+                yield dataset, metric, caption, figures.sharpness_against_accuracy(runs, metric)
+        curves = _curves(results.checkpoints, runs)
+        if curves["step"].nunique() > 1:
+            caption = "each environment's sharpness over training, averaged over trials."
+            yield dataset, "training", caption, figures.sharpness_over_training(curves, environments)
+        keys = ["run", "step", "test_env"]
+        bounds = runs.assign(error=1 - runs["accuracy"])[[*keys, "error"]].merge(results.bounds, on=keys)
+        if bounds["value"].notna().any():
+            caption = "each bound and its terms against the observed error, averaged over runs at the last step."
+            yield dataset, "bounds", caption, figures.bound_terms(bounds)
+        if pairs is not None and (pairs["dataset"] == dataset).any():
+            caption = "paired differences, with 95% intervals over trials."
+            yield dataset, "forest", caption, figures.forest(pairs[pairs["dataset"] == dataset])
+
+
+def _curves(frame: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
+    """The measured checkpoints of the first test environment and the first draw of hyper-parameters."""
+    curves = single(frame)
+    curves = curves[curves["run"].isin(runs["run"]) & curves.reindex(columns=["relative_flatness"]).iloc[:, 0].notna()]
+    for column in ("test_env", "hparams_seed"):
+        curves = curves[curves[column] == curves[column].min()]
+    return curves[curves["algorithm"].isin(curves["algorithm"].unique()[:MAX_CURVES])]
+
+
+def _encoded(figure: Figure) -> str:
+    content = io.BytesIO()
+    with plotting.styled():
+        figure.savefig(content, format="png", dpi=260)
+    return base64.b64encode(content.getvalue()).decode()

@@ -1,0 +1,104 @@
+"""Model selection: one checkpoint for each dataset, algorithm, test environment and trial."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from domainbed_sharp.errors import UserError, unknown
+
+GROUP = ["dataset", "algorithm", "test_env", "trial_seed"]
+
+
+def single(frame: pd.DataFrame) -> pd.DataFrame:
+    """The runs that hold out one environment. Only these are ever reported."""
+    return frame[frame["n_test_envs"] == 1]
+
+
+def highest(frame: pd.DataFrame, score: str, group: list[str] = GROUP) -> pd.DataFrame:
+    """As in DomainBed, a tie goes to the highest hparams_seed, and within it to the first step."""
+    keys = frame[list(dict.fromkeys([*group, score, "hparams_seed", "step"]))]
+    ranked = keys.sort_values([score, "hparams_seed", "step"], ascending=[False, False, True], kind="stable")
+    return frame.loc[ranked.drop_duplicates(group).index.sort_values()]
+
+
+def _iid(frame: pd.DataFrame) -> pd.DataFrame:
+    return highest(single(frame), "val_accuracy")
+
+
+def _oracle(frame: pd.DataFrame) -> pd.DataFrame:
+    return highest(single(frame[frame["last"]]), "target_out_accuracy")
+
+
+def _last(frame: pd.DataFrame) -> pd.DataFrame:
+    return single(frame[frame["last"] & (frame["hparams_seed"] == 0)])
+
+
+def _loo(frame: pd.DataFrame) -> pd.DataFrame:
+    keys = [*GROUP, "hparams_seed", "step"]
+    pairs = frame[frame["n_test_envs"] == 2]
+    if pairs.empty:
+        return frame.iloc[:0]
+    scores = []
+    for (n_envs, _), part in pairs.groupby(["n_envs", "test_env"]):
+        wide = part.pivot(index=keys, columns="other_env", values="other_accuracy").dropna()
+        if wide.shape[1] == n_envs - 1:
+            # Summed in DomainBed's order, so that rounding breaks ties as it does there.
+            means = np.ascontiguousarray(wide.to_numpy()).sum(1) / (n_envs - 1)
+            scores.append(pd.Series(means, wide.index, name="_loo"))
+    if not scores:
+        return frame.iloc[:0]
+    scored = single(frame).join(pd.concat(scores), on=keys, how="inner")
+    return highest(scored, "_loo").drop(columns="_loo")
+
+
+def _flat(frame: pd.DataFrame) -> pd.DataFrame:
+    if "relative_flatness" not in frame:
+        return frame.iloc[:0]
+    runs = single(frame)
+    best = _iid(runs).set_index(GROUP)
+    floor = runs[GROUP].join((best["val_accuracy"] - best["val_stderr"]).rename("floor"), on=GROUP)["floor"]
+    near = runs[runs["val_accuracy"] >= floor]
+    # A choice among only the checkpoints that happen to be measured would be another rule.
+    measured = near["relative_flatness"].notna().groupby([near[key] for key in GROUP]).transform("all")
+    near = near[measured.astype(bool)]
+    return highest(near.assign(_flat=-near["relative_flatness"]), "_flat").drop(columns="_flat")
+
+
+@dataclass(frozen=True)
+class Rule:
+    choose: Callable[[pd.DataFrame], pd.DataFrame]
+    title: str  # DomainBed's own, for its three rules
+    needs: str
+
+
+_ALONE = "a finished run that holds out this environment alone"
+RULES = {
+    "iid": Rule(_iid, "training-domain validation set", _ALONE),
+    "loo": Rule(
+        _loo,
+        "leave-one-domain-out cross-validation",
+        "the runs that hold out each pair of environments, which --single_test_envs leaves out",
+    ),
+    "oracle": Rule(_oracle, "test-domain validation set (oracle)", _ALONE),
+    "last": Rule(_last, "default hyper-parameters, last step", f"{_ALONE}, with hparams_seed 0"),
+    "flat": Rule(
+        _flat,
+        "flattest within one standard error of the best validation accuracy",
+        "sharpness at every checkpoint, which `dbsharp train` records and `dbsharp measure` cannot",
+    ),
+}
+
+
+def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
+    """The rows of `load_results` that `rule` chooses, with their `regret`.
+
+    Regret is the highest target accuracy of any checkpoint of the trial, minus the chosen one's.
+    """
+    if rule not in RULES:
+        raise UserError(unknown("selection rule", rule, RULES))
+    frame = frame if frame.index.is_unique else frame.reset_index(drop=True)
+    chosen = RULES[rule].choose(frame)
+    best = single(frame).groupby(GROUP)["accuracy"].max().rename("best")
+    return chosen.assign(regret=chosen[GROUP].join(best, on=GROUP)["best"] - chosen["accuracy"])

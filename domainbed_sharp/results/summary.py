@@ -1,0 +1,133 @@
+"""The cells of the tables: a mean over trials for each rule, dataset, algorithm, environment and metric."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from domainbed_sharp.results.frame import Results
+from domainbed_sharp.results.selection import RULES, select
+
+AVERAGE = "Avg"
+
+
+@dataclass(frozen=True)
+class Cell:
+    trials: dict[int, float] = field(default_factory=dict)
+    mean: float | None = None
+    n: int = 0
+    note: str | None = None  # why the cell is empty
+    status: frozenset[str] = frozenset()
+    reads: frozenset[str] = frozenset()
+
+    @property
+    def stderr(self) -> float | None:
+        """DomainBed's: the population standard deviation over √n."""
+        values = list(self.trials.values())
+        return float(np.std(values) / math.sqrt(len(values))) if len(values) > 1 else None
+
+    @property
+    def vacuous(self) -> bool:
+        return bool(self.status - {"estimate"}) and self.mean is not None and self.mean >= 1
+
+
+# By (dataset, algorithm, metric): a cell for each environment, then their average.
+Rows = dict[tuple[str, str, str], list[Cell]]
+
+
+def summarise(results: Results, rule: str, metrics: list[str]) -> Rows:
+    """Empty if the rule can choose nothing at all."""
+    frame = results.checkpoints
+    chosen: dict[tuple, list[dict[str, Any]]] = defaultdict(list)
+    for row in select(frame, rule).sort_values("trial_seed").to_dict("records"):
+        chosen[row["dataset"], row["algorithm"], row["test_env"]].append(row)
+    if not chosen:
+        return {}
+    runs = {row["run"] for rows in chosen.values() for row in rows}
+    bounds = results.bounds[results.bounds["run"].isin(runs)].to_dict("records")
+    details = {(b["run"], b["step"], b["test_env"], b["bound"]): b for b in bounds}
+    last = frame[frame["last"] & frame["run"].isin(runs)]
+    at_last = {metric: set(last.loc[last[metric].notna(), "run"]) for metric in metrics if metric in last}
+
+    rows: Rows = {}
+    for dataset, algorithm in frame[["dataset", "algorithm"]].drop_duplicates().itertuples(index=False):
+        for metric in metrics:
+            cells = [
+                _cell(chosen.get((dataset, algorithm, env), []), metric, rule, details, at_last.get(metric, set()))
+                for env in range(len(results.environments[dataset]))
+            ]
+            rows[dataset, algorithm, metric] = [*cells, average(cells, "environment")]
+    return rows
+
+
+def _cell(rows: list[dict[str, Any]], metric: str, rule: str, details: dict, at_last: set[str]) -> Cell:
+    if not rows:
+        return Cell(note=f"`{rule}` needs {RULES[rule].needs}.")
+    bounds = [details.get((row["run"], row["step"], row["test_env"], metric), {}) for row in rows]
+    # All trials or none: those that happen to have a value are no fair sample.
+    for row, bound in zip(rows, bounds, strict=True):
+        if math.isnan(row[metric]):
+            return Cell(note=bound.get("reason") or _why_missing(row, at_last))
+    if len({bound.get("settings") for bound in bounds}) > 1:
+        return Cell(note="Its runs differ in delta or the partition. Run `dbsharp measure` with one setting.")
+    if metric.startswith(("hessian", "adaptive")) and len({row["_measure_settings"] for row in rows}) > 1:
+        return Cell(note="Its runs differ in measure_samples or measure_params. Run `dbsharp measure` with one.")
+    trials = {row["trial_seed"]: row[metric] for row in rows}
+    status, reads = (frozenset(bound[key] for bound in bounds if bound) for key in ("status", "reads"))
+    return Cell(trials, float(np.mean(list(trials.values()))), len(trials), None, status, reads)
+
+
+def _why_missing(row: dict[str, Any], at_last: set[str]) -> str:
+    if isinstance(row["reason"], str):
+        return row["reason"]
+    if row["run"] in at_last:
+        return "The selected step was not measured. `--selection last` shows the last step."
+    return "A selected run lacks this metric. `dbsharp measure` adds it at the last step."
+
+
+def average(cells: list[Cell], of: str) -> Cell:
+    """The mean of the cells. It has a ± only where they share their trials, each of which is averaged first."""
+    means = [cell.mean for cell in cells if cell.mean is not None]
+    if len(means) < len(cells):
+        notes = {cell.note for cell in cells}
+        return Cell(note=notes.pop() if len(notes) == 1 else f"An average needs every {of}.")
+    status, reads = (frozenset().union(*(getattr(cell, key) for cell in cells)) for key in ("status", "reads"))
+    result = Cell({}, sum(means) / len(means), min(cell.n for cell in cells), None, status, reads)
+    if any(cell.trials.keys() != cells[0].trials.keys() for cell in cells):
+        return result
+    return replace(result, trials={t: float(np.mean([cell.trials[t] for cell in cells])) for t in cells[0].trials})
+
+
+def across_datasets(results: Results, rows: Rows) -> Rows:
+    """By ("Avg", algorithm, metric): each dataset's average, then theirs."""
+    absent = [Cell(note="The algorithm was not run on this dataset with these settings.")]
+    across: Rows = {}
+    for _, algorithm, metric in rows:
+        cells = [rows.get((dataset, algorithm, metric), absent)[-1] for dataset in results.environments]
+        across[AVERAGE, algorithm, metric] = [*cells, average(cells, "dataset")]
+    return across
+
+
+def tidy(results: Results, summaries: dict[str, Rows]) -> list[dict[str, Any]]:
+    """A record for each cell that has a value."""
+    records = []
+    for rule, rows in summaries.items():
+        named = [
+            (key, zip([*results.environments[key[0]], AVERAGE], cells, strict=True)) for key, cells in rows.items()
+        ]
+        if len(results.environments) > 1:
+            across = across_datasets(results, rows)
+            named += [(key, zip([AVERAGE], cells[-1:], strict=True)) for key, cells in across.items()]
+        for (dataset, algorithm, metric), cells in named:
+            where = {"selection": rule, "dataset": dataset, "algorithm": algorithm}
+            records += [
+                where
+                | {"test_env": env, "metric": metric, "mean": cell.mean, "stderr": cell.stderr, "n": cell.n}
+                | {"status": " ".join(sorted(cell.status)) or None, "reads": " ".join(sorted(cell.reads)) or None}
+                | {"vacuous": cell.vacuous if cell.status else None}
+                for env, cell in cells
+                if cell.mean is not None
+            ]
+    return records

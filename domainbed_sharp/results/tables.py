@@ -1,0 +1,124 @@
+"""The tables of `collect_results`, with the footer that says how to read them."""
+
+import json
+from string import ascii_lowercase
+
+from domainbed_sharp.results.document import Document, Section, Table, number
+from domainbed_sharp.results.frame import Results
+from domainbed_sharp.results.selection import RULES
+from domainbed_sharp.results.summary import AVERAGE, Cell, Rows, across_datasets
+
+DEFAULT_METRICS = (
+    *("accuracy", "regret", "relative_flatness", "kappa"),
+    *("binomial", "robust_tight", "robust", "disagreement"),
+)
+MARKS = {
+    "!": "vacuous: at or above 100% error, and shown as it is.",
+    "*": "conditional: holds under an assumption that cannot be checked, named in bounds.jsonl.",
+    "†": "reads the target's labels, so it cannot forecast the error on an unlabelled domain.",
+}
+
+
+def result_tables(results: Results, summaries: dict[str, Rows]) -> Document:
+    builder = _Builder(results)
+    document = Document()
+    skipped = []
+    for rule, rows in summaries.items():
+        if not rows:
+            skipped.append(f"No table for `{rule}`: it needs {RULES[rule].needs}.")
+            continue
+        how = f"selection {rule} ({RULES[rule].title})"
+        for dataset, names in results.environments.items():
+            own = {key: cells for key, cells in rows.items() if key[0] == dataset}
+            document.tables.append(builder.table(f"{dataset}, {how}", names, own))
+        if len(results.environments) > 1:
+            across = across_datasets(results, rows)
+            document.tables.append(builder.table(f"Averages, {how}", list(results.environments), across))
+    document.notes = [*_method_notes(results, summaries), *builder.notes(), *skipped, *_run_notes(results)]
+    return document
+
+
+class _Builder:
+    """Formats cells, and remembers which marks and reasons the footer must explain."""
+
+    def __init__(self, results: Results) -> None:
+        self._bounds = set(results.bound_names)
+        self._reasons: dict[str, str] = {}
+        self._marks: set[str] = set()
+
+    def table(self, title: str, names: list[str], rows: Rows) -> Table:
+        sections: list[Section] = []
+        for metric in dict.fromkeys(key[2] for key in rows):
+            own = {key[1]: cells for key, cells in rows.items() if key[2] == metric}
+            percent = metric in ("accuracy", "regret") or metric in self._bounds
+            status = sorted({status for cells in own.values() for cell in cells for status in cell.status})
+            heading = f"{metric} (%)" if percent else metric
+            if metric in self._bounds:
+                heading = f"{metric} (target error in %{'; ' if status else ''}{' or '.join(status)})"
+            sections.append((heading, [[label, *self._row(cells, percent)] for label, cells in own.items()]))
+        return Table(title, ["Algorithm", *names, AVERAGE, "n"], sections)
+
+    def _row(self, cells: list[Cell], percent: bool) -> list[str]:
+        sizes = sorted({cell.n for cell in cells if cell.mean is not None})
+        texts = [self._text(cell, percent, with_n=len(sizes) > 1) for cell in cells]
+        return [*texts, f"{sizes[0]}-{sizes[-1]}" if len(sizes) > 1 else str(sum(sizes))]
+
+    def _text(self, cell: Cell, percent: bool, with_n: bool) -> str:
+        if cell.mean is None:
+            index = len(self._reasons)
+            letter = ascii_lowercase[index % 26] * (1 + index // 26)
+            return f"[{self._reasons.setdefault(str(cell.note), letter)}]"
+        applies = (cell.vacuous, "conditional" in cell.status, "target_labels" in cell.reads)
+        marks = [mark for mark, shown in zip(MARKS, applies, strict=True) if shown]
+        self._marks.update(marks)
+        spread = "" if cell.stderr is None else f" ± {_spread(cell.mean, cell.stderr, percent)}"
+        return f"{number(cell.mean, percent)}{spread}{''.join(marks)}{f' (n={cell.n})' * with_n}"
+
+    def notes(self) -> list[str]:
+        marks = [f"{mark} {text}" for mark, text in MARKS.items() if mark in self._marks]
+        return marks + [f"[{letter}] Empty. {reason}" for reason, letter in self._reasons.items()]
+
+
+def _spread(mean: float, stderr: float, percent: bool) -> str:
+    """With as many decimals as the mean."""
+    shown = number(mean, percent)
+    if percent or "e" in shown:
+        return number(stderr, percent)
+    return f"{stderr:.{len(shown.partition('.')[2])}f}"
+
+
+def _method_notes(results: Results, summaries: dict[str, Rows]) -> list[str]:
+    metrics = {key[2] for rows in summaries.values() for key in rows}
+    notes = [
+        "Cells are means over n trials. ± is DomainBed's standard error, the population standard deviation over "
+        "the square root of n; one trial has none. Accuracy is that of the test environment's in-split."
+    ]
+    if "regret" in metrics:
+        notes.append("Regret is the best target accuracy of any checkpoint in the trial, minus the selected one's.")
+    if metrics & set(results.measures):
+        notes.append("Measures are those of the pooled source in-splits, at the selected step.")
+    if any(metric.endswith("_clean") for metric in metrics):
+        notes.append("NAME_clean was measured without augmentation.")
+    if metrics & set(results.bound_names):
+        notes.append("Only a certificate is a guarantee, and only for a single run. A diagnostic proves nothing.")
+        if results.checkpoints["hparams_seed"].nunique() > 1:
+            notes.append("Bounds that read the source out-splits do not allow for choosing among hyper-parameters.")
+    return notes
+
+
+def _run_notes(results: Results) -> list[str]:
+    frame = results.checkpoints
+    notes = []
+    if any(dataset.startswith("WILDS") for dataset in results.environments):
+        notes.append("WILDS figures follow DomainBed's protocol, and are not those of the WILDS leaderboard.")
+    if not frame["finished"].all():
+        notes.append(f"{frame.loc[~frame['finished'], 'run'].nunique()} unfinished runs are included.")
+    modes = frame[["engine", "fast"]].drop_duplicates()
+    if len(modes) == 1 and tuple(modes.iloc[0]) != ("domainbed", False):
+        notes.append(f"Trained on the {modes.iloc[0, 0]} engine{' with --fast' * bool(modes.iloc[0, 1])}.")
+    for dataset, runs in frame[["dataset", "algorithm", "settings"]].drop_duplicates().groupby("dataset", sort=False):
+        steps = {label: json.loads(text)["steps"] for _, label, text in runs.itertuples(index=False)}
+        if len(set(map(str, steps.values()))) > 1 and not any("steps=" in label for label in steps):
+            listed = ", ".join(f"{label} {count or 'default'}" for label, count in steps.items())
+            notes.append(f"On {dataset} the algorithms differ in --steps: {listed}.")
+    return notes

@@ -1,0 +1,46 @@
+"""Print the tables of one or several sweeps: accuracy beside sharpness and bounds.
+
+Like DomainBed's script, it also leaves results.txt (or results.tex) in a single --input_dir, in DomainBed's
+layout.
+
+example:
+  dbsharp collect_results --input_dir OUT --selection iid --metrics accuracy kappa --format markdown
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from domainbed_sharp.scripts import flags
+from domainbed_sharp.scripts.main import main
+
+
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    flags.add_input(parser)
+    flags.add_format(parser)
+    parser.add_argument("--latex", action="store_true", help="the same as --format latex")
+    parser.add_argument("--metrics", nargs="+", help="accuracy, regret, names of measures and bounds, or all")
+    parser.add_argument("--selection", nargs="+", help="of iid, loo, oracle, last and flat (default: all)")
+    parser.add_argument("--auto_lr", action="store_true", help="DomainBed's rule for ERM++'s two-phase runs")
+    args = parser.parse_args(argv)
+    form = args.format or ("latex" if args.latex else "text")
+
+    from domainbed_sharp.results.formats import render
+    from domainbed_sharp.results.frame import read_results
+    from domainbed_sharp.results.legacy import write_legacy
+    from domainbed_sharp.results.selection import RULES
+    from domainbed_sharp.results.summary import summarise, tidy
+    from domainbed_sharp.results.tables import DEFAULT_METRICS, result_tables
+
+    results = read_results(args.input_dir, args.include_unfinished, args.auto_lr)
+    default = ["accuracy"] if args.auto_lr else None if form in ("csv", "json") else DEFAULT_METRICS
+    metrics = results.metrics(args.metrics, default)
+    rules = args.selection or (["iid"] if args.auto_lr else RULES)
+    summaries = {rule: summarise(results, rule, metrics) for rule in rules}
+    if len(args.input_dir) == 1 and (args.latex or form in ("text", "latex")):
+        write_legacy(results, Path(args.input_dir[0]), args.latex or form == "latex", args.auto_lr)
+    sys.stdout.write(render(form, result_tables(results, summaries), tidy(results, summaries)))
+
+
+if __name__ == "__main__":
+    main(["collect_results", *sys.argv[1:]])

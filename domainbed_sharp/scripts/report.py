@@ -1,0 +1,26 @@
+"""Write a sweep's tables, figures and findings as one HTML page that needs no network.
+
+example:
+  dbsharp report --input_dir OUT --output report.html --figures_dir figures
+"""
+
+import argparse
+from pathlib import Path
+
+from domainbed_sharp.scripts import flags
+
+
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    flags.add_input(parser)
+    parser.add_argument("--output", type=Path, default=Path("report.html"), help="default: report.html")
+    parser.add_argument("--figures_dir", type=Path, help="also save each figure there as PNG, PDF and SVG")
+    parser.add_argument("--baseline", help="default: ERM")
+    parser.add_argument("--selection", choices=["iid", "loo", "oracle", "last", "flat"], default="iid")
+    args = parser.parse_args(argv)
+
+    from domainbed_sharp.results.frame import read_results
+    from domainbed_sharp.results.report import write_report
+
+    results = read_results(args.input_dir, args.include_unfinished)
+    write_report(results, args.output, args.baseline, args.selection, args.figures_dir)
+    print(f"Wrote {args.output}")
