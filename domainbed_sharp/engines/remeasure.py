@@ -104,7 +104,8 @@ def _check_against(record: Row, run: Run, evaluation: Evaluation, clean: bool) -
         expected = record[name]
         tolerance = max(ROUNDING, 1 / n)
         if noisy:
-            tolerance += 4 * math.sqrt(2 * expected * (1 - expected) / n)
+            rate = (expected * n + 2) / (n + 4)  # a perfect score on a small split is no certainty
+            tolerance += 4 * math.sqrt(2 * rate * (1 - rate) / n)
         if not abs(found - expected) <= tolerance + 1e-9:
             raise UserError(
                 f"The rebuilt run does not match its record at step {record['step']}: {name} is {found:.4f}, "

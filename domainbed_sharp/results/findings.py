@@ -42,12 +42,12 @@ def prediction_findings(prediction: Prediction) -> list[str]:
 def _flatness(row: dict) -> str:
     figure = f"(τ = {tau_text(row)}, {row['n']} runs)"
     if math.isnan(row["low"]):
-        return f"it takes {MIN_DRAWS} draws of seed and hyper-parameters to say whether flatness predicts accuracy {figure}."
+        return f"too few runs to say whether flatness predicts accuracy {figure}; it takes {MIN_DRAWS} trials or draws."
     if row["low"] <= 0 <= row["high"]:
         return f"within an algorithm, flatness shows no clear link to target accuracy {figure}."
     same_side = row["partial_high"] < 0 if row["tau"] < 0 else row["partial_low"] > 0
     return (
-        f"within an algorithm, flatter models have a {'higher' if row['tau'] < 0 else 'lower'} target accuracy {figure}. "
+        f"within an algorithm, flatter models are {'more' if row['tau'] < 0 else 'less'} accurate {figure}. "
         f"With source validation accuracy held fixed, {'the link remains' if same_side else 'no clear link remains'} "
         f"(τ = {tau_text(row, 'partial_')})."
     )

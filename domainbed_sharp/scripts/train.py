@@ -7,6 +7,7 @@ example:
 import argparse
 import sys
 
+from domainbed_sharp.engines import get_engine
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.scripts import flags
@@ -43,6 +44,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     settings = HookSettings.from_dict(flags.take_hook(values))
     job = Job(values, values.pop("engine", "domainbed"), values.pop("fast", False), settings, tuple(fork_flags))
 
+    get_engine(job.engine)  # a missing or unfit checkout is reported before torch is imported
     from domainbed_sharp.engines.runner import train
 
     train(job)

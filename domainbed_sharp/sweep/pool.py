@@ -8,13 +8,11 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -51,40 +49,57 @@ def local_slots(n_jobs: int) -> list[Slot]:
     return slots(n_jobs, [",".join(gpus)] if gpus else [])
 
 
+@dataclass
+class _Running:
+    index: int
+    slot: Slot
+    pipe: int  # brings the outcome, also when the disk is full
+    received: bytes = b""
+
+    def receive(self) -> None:
+        with suppress(BlockingIOError):
+            while chunk := os.read(self.pipe, 2**16):
+                self.received += chunk
+
+
 def run_all(tasks: Sequence[Task], pool: Sequence[Slot], title: str) -> Iterator[tuple[int, Any, str | None]]:
     """Yield (index, result, error) as each task ends, and show progress on standard error."""
     _preload()
     free, waiting = list(pool), list(enumerate(tasks))[::-1]
-    running: dict[int, tuple[int, Slot]] = {}
+    running: dict[int, _Running] = {}
     lifeline, held = os.pipe()
     tqdm.monitor_interval = 0  # no thread in a process that forks
     interval = 0.1 if sys.stderr.isatty() else 10
     progress = tqdm(desc=title, total=len(tasks), unit="run", mininterval=interval, smoothing=0)
-    with tempfile.TemporaryDirectory(prefix="dbsharp-") as scratch, progress:
-        try:
-            while waiting or running:
-                while waiting and free:
-                    (index, task), slot = waiting.pop(), free.pop(0)
-                    sys.stdout.flush()
-                    pid = os.fork()
-                    if pid == 0:
-                        _child(task, slot, Path(scratch, str(index)), lifeline, held)
-                    running[pid] = (index, slot)
-                time.sleep(0.02)
-                for pid in list(running):
-                    ended, status = os.waitpid(pid, os.WNOHANG)
-                    if ended:
-                        index, slot = running.pop(pid)
-                        _kill_group(pid)
-                        free.append(slot)
-                        progress.update()
-                        yield index, *_outcome(Path(scratch, str(index)), status)
-        finally:
-            os.close(held)
-            os.close(lifeline)
-            for pid in running:
-                _kill_group(pid)
-                os.waitpid(pid, 0)
+    try:
+        while waiting or running:
+            while waiting and free:
+                (index, task), slot = waiting.pop(), free.pop(0)
+                pipe, report = os.pipe()
+                pid = os.fork()
+                if pid == 0:
+                    _child(task, slot, report, lifeline, held)
+                os.close(report)
+                os.set_blocking(pipe, False)
+                running[pid] = _Running(index, slot, pipe)
+            time.sleep(0.02)
+            for pid, process in list(running.items()):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                process.receive()
+                if ended:
+                    _kill_group(pid)
+                    os.close(running.pop(pid).pipe)
+                    free.append(process.slot)
+                    progress.update()
+                    yield process.index, *_outcome(process.received, status)
+    finally:
+        progress.close()
+        os.close(held)
+        os.close(lifeline)
+        for pid, process in running.items():
+            _kill_group(pid)
+            os.waitpid(pid, 0)
+            os.close(process.pipe)
 
 
 def _preload() -> None:
@@ -98,18 +113,18 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _outcome(path: Path, status: int) -> tuple[Any, str | None]:
+def _outcome(received: bytes, status: int) -> tuple[Any, str | None]:
     code = os.waitstatus_to_exitcode(status)
-    if code == 0 and path.exists():
-        return pickle.loads(path.read_bytes())
+    if code == 0 and received:
+        return pickle.loads(received)
     if code < 0:
         return None, f"Killed by {signal.Signals(-code).name}; it may have run out of memory."
     return None, f"Its process ended with status {code}."
 
 
-def _child(task: Task, slot: Slot, path: Path, lifeline: int, held: int) -> NoReturn:
+def _child(task: Task, slot: Slot, report: int, lifeline: int, held: int) -> NoReturn:
     try:
-        os.setsid()
+        os.setpgid(0, 0)
         os.close(held)
         for number in (signal.SIGTERM, signal.SIGUSR2):
             signal.signal(number, signal.SIG_DFL)  # a scheduler's handlers belong to the parent
@@ -117,17 +132,17 @@ def _child(task: Task, slot: Slot, path: Path, lifeline: int, held: int) -> NoRe
         for descriptor in (0, 1, 2):
             os.dup2(null, descriptor)  # a run keeps its own out.txt and err.txt
         if slot.gpus is None:
-            _work(task, slot.threads, path, lifeline)
+            _work(task, slot.threads, report, lifeline)
         # CUDA does not survive a fork, so a GPU task gets a new interpreter.
-        path.with_suffix(".task").write_bytes(pickle.dumps((task, slot.threads, path, lifeline)))
-        os.set_inheritable(lifeline, True)
-        command = [sys.executable, "-m", __name__, str(path.with_suffix(".task"))]
+        for descriptor in (report, lifeline):
+            os.set_inheritable(descriptor, True)
+        command = [sys.executable, "-m", __name__, pickle.dumps((task, slot.threads, report, lifeline)).hex()]
         os.execve(sys.executable, command, os.environ | {"CUDA_VISIBLE_DEVICES": slot.gpus})
     finally:
         os._exit(1)
 
 
-def _work(task: Task, threads: int, path: Path, lifeline: int) -> NoReturn:
+def _work(task: Task, threads: int, report: int, lifeline: int) -> NoReturn:
     def follow_launcher() -> None:
         os.read(lifeline, 1)  # returns once the launcher's end is closed
         os.killpg(0, signal.SIGKILL)
@@ -139,9 +154,10 @@ def _work(task: Task, threads: int, path: Path, lifeline: int) -> NoReturn:
         outcome = task(), None
     except Exception as error:
         outcome = None, describe(error)
-    path.write_bytes(pickle.dumps(outcome))
+    with open(report, "wb") as pipe:
+        pickle.dump(outcome, pipe)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    _work(*pickle.loads(Path(sys.argv[1]).read_bytes()))
+    _work(*pickle.loads(bytes.fromhex(sys.argv[1])))

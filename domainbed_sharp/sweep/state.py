@@ -78,8 +78,8 @@ def _state(folder: RunFolder, queued: bool, plain_live: set[str]) -> State:
         description = folder.read_description()
     except NewerFormat:
         raise
-    except UserError as error:
-        return State("done") if folder.done.exists() else State("unknown", str(error))
+    except UserError as damage:
+        return State("done") if folder.done.exists() else State("unknown", str(damage))
     error = description.get("error")
     if folder.done.exists() and not (description.get("stage") == "measuring" and folder.model.exists()):
         return State("done", error)

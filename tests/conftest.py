@@ -1,0 +1,83 @@
+import gzip
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from domainbed_sharp.engines import get_engine
+from domainbed_sharp.engines.domainbed.checkout import find_checkout
+from domainbed_sharp.errors import UserError
+
+# The suite runs two processes side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DBSHARP_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    try:
+        return find_checkout()
+    except UserError:
+        pytest.skip("needs a DomainBed checkout: run `dbsharp link PATH` or set DOMAINBED_PATH")
+
+
+@pytest.fixture(scope="session")
+def host(checkout):
+    return get_engine("domainbed")
+
+
+@pytest.fixture
+def few_workers(host, monkeypatch):
+    """DomainBed's own loaders without their 8 processes each, where the processes are not what is tested."""
+    monkeypatch.setattr(host.datasets["Debug28"], "N_WORKERS", 0)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if not os.environ.get("DBSHARP_TEST_DATA"):
+        pytest.skip("needs DBSHARP_TEST_DATA, a folder with MNIST, PACS and vlcs_sweep: see docs/architecture.md")
+    return Path(os.environ["DBSHARP_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def mnist(test_data, tmp_path_factory):
+    """A data folder with the first 600 digits of each MNIST file."""
+    root = tmp_path_factory.mktemp("data")
+    (root / "MNIST/raw").mkdir(parents=True)
+    for packed in (test_data / "MNIST/raw").glob("*.gz"):
+        raw = gzip.decompress(packed.read_bytes())
+        length = 16 + 600 * 784 if "images" in packed.name else 8 + 600
+        (root / "MNIST/raw" / packed.stem).write_bytes(raw[:4] + (600).to_bytes(4, "big") + raw[8:length])
+    return root
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    from domainbed_sharp.data.backbones import timm_network
+
+    try:
+        timm_network("timm:resnet18.a1_in1k", (3, 224, 224))
+    except UserError:
+        pytest.skip("needs timm's resnet18.a1_in1k from huggingface.co")
+    return "timm:resnet18.a1_in1k"
+
+
+@pytest.fixture
+def dbsharp(capsys):
+    """Runs a command in this process, checks its exit status, and returns what it printed."""
+    from domainbed_sharp.scripts.main import run
+
+    def call(*words, status=0):
+        capsys.readouterr()
+        found = run([str(word) for word in words])
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return call

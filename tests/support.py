@@ -1,0 +1,135 @@
+"""Builders that several test files share."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import TensorDataset
+
+from domainbed_sharp.algorithms.composite import Composite
+from domainbed_sharp.algorithms.interface import Sources
+from domainbed_sharp.data.loaders import Source
+from domainbed_sharp.measures.isolation import seed_everything
+
+ROOT = Path(__file__).parent.parent
+TINY = ["--engine", "standalone", "--dataset", "RotatedMNIST5k", "--steps", "12", "--checkpoint_freq", "5"]
+DEBUG = ["--dataset", "Debug28", "--steps", "3", "--checkpoint_freq", "2"]
+SMALL_MLP = ["--hparams", '{"batch_size": 4, "backbone": "mlp"}']
+
+
+def rows(path):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    strict = {} if path.name == "results.jsonl" else {"parse_constant": refuse}
+    return [json.loads(line, **strict) for line in path.read_text().splitlines()]
+
+
+def accuracies(folder):
+    return [{k: v for k, v in row.items() if k.endswith("_acc")} for row in rows(folder / "results.jsonl")]
+
+
+def saved_weights(path):
+    return torch.load(path, weights_only=True)["model_dict"]
+
+
+def same_state(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def python(*words, status=0, env=None, **options):
+    command = [sys.executable, "-B", *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+def copy_checkout(checkout, destination):
+    ignored = shutil.ignore_patterns("misc", "results", "test", "__pycache__")
+    shutil.copytree(checkout.root / "domainbed", destination / "domainbed", ignore=ignored)
+    return destination
+
+
+def random_batches(seed, n_domains=3, size=6, shape=(1, 8, 8), n_classes=3):
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        (torch.randn(size, *shape, generator=generator), torch.arange(size).roll(seed + domain) % n_classes)
+        for domain in range(n_domains)
+    ]
+
+
+def build(engine, name, n_steps=4, shape=(1, 8, 8), **hparams):
+    """An algorithm on random data, from seed 0, ready for `update`."""
+    hparams = engine.registry_hparams(name, "RotatedMNIST5k", None) | {"backbone": "cnn", "batch_size": 6} | hparams
+    seed_everything(0)
+    with engine.building(hparams, pretrained=False):
+        algorithm = engine.make_algorithm(name, shape, 3, 3, hparams)
+    if isinstance(algorithm, Composite):
+        splits = [[Source(TensorDataset(*batch)) for batch in random_batches(s, size=12, shape=shape)] for s in (8, 9)]
+        algorithm.attach(Sources(*splits, n_steps, 6, 64, 0, "cpu"))
+    return algorithm
+
+
+def trained(engine, name, n_steps=4, **hparams):
+    algorithm = build(engine, name, n_steps, **hparams)
+    for step in range(n_steps):
+        algorithm.update(random_batches(step))
+    return algorithm
+
+
+def image_tree(root, domains=("a", "b", "c"), classes=("cat", "dog"), count=3):
+    generator = np.random.default_rng(0)
+    for domain in domains:
+        for name in classes:
+            (root / domain / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = generator.integers(256, size=(12, 12, 3), dtype=np.uint8)
+                Image.fromarray(pixels).save(root / domain / name / f"{index}.png")
+    return root
+
+
+def write_run(folder, steps, /, sharpness=None, bounds=(), description=None, done=True, **args):
+    """A made-up run. `steps` maps a step to (in, out) accuracies by environment; `sharpness` to a value."""
+    args = {"dataset": "PACS", "algorithm": "ERM", "test_envs": [0], "trial_seed": 0, "hparams_seed": 0} | args
+    folder.mkdir(parents=True)
+    records, measured = [], []
+    for step, by_env in steps.items():
+        accuracy = {
+            f"env{e}_{s}_acc": a for e, pair in enumerate(by_env) for s, a in zip(("in", "out"), pair, strict=True)
+        }
+        records.append({"args": args, "step": step, **accuracy})
+        for env in range(len(by_env)) if step in (sharpness or {}) else ():
+            values = sharpness[step] if isinstance(sharpness[step], dict) else {"relative_flatness": sharpness[step]}
+            measured += [{"step": step, "env": env, "split": s, "n": 100, **values} for s in ("in", "out")]
+    for name, lines in (("results", records), ("sharpness", measured), ("bounds", bounds)):
+        if lines:
+            (folder / f"{name}.jsonl").write_text("".join(json.dumps(row, sort_keys=True) + "\n" for row in lines))
+    if description:
+        (folder / "run.json").write_text(json.dumps({"format": 1} | description))
+    if done:
+        (folder / "done").write_text("done")
+    return folder
+
+
+def level(target, source=0.9, env=0, n_envs=4):
+    """Accuracies with one value on environment `env` and another on the rest."""
+    return [(target, target) if e == env else (source, source) for e in range(n_envs)]
+
+
+def bound_row(name, value, step=0, env=0, status="conditional", reads="target_inputs", **more):
+    where = {"step": step, "env": env, "bound": name, "loss": "zero_one"}
+    return where | {"value": value, "status": status, "reads": reads, "delta": 0.05, "terms": {"shift": value}} | more
