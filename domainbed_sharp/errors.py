@@ -38,7 +38,10 @@ def refuse(problems: Iterable[str], heading: str) -> None:
 
 def describe(error: BaseException) -> str:
     """An exception as the text that is stored with a failed run."""
-    return str(error) if isinstance(error, (UserError, RunFailed)) else f"{type(error).__name__}: {error}"
+    if not isinstance(error, (UserError, RunFailed)):
+        return f"{type(error).__name__}: {error}"
+    # A loader process wraps the message in its traceback.
+    return str(error).rpartition(f"{__name__}.UserError: ")[2].strip()
 
 
 def warn(message: str) -> None:

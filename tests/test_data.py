@@ -141,3 +141,16 @@ def test_wilds_camelyon_through_the_real_loader(host, dbsharp, tmp_path):
     assert "1 runs measured" in dbsharp("measure", "--input_dir", tmp_path / "run", "--delta", 0.1).out
     table = dbsharp("collect_results", "--input_dir", tmp_path / "run").out
     assert "hospital_2" in table and "-- kappa" in table and "WILDS leaderboard" in table
+
+
+def test_a_broken_image_is_named_without_a_traceback(dbsharp, tmp_path):
+    root = image_tree(tmp_path / "data")
+    (root / "a/cat/0.png").write_text("no image")
+    flags = ["--engine", "standalone", "--dataset", "Folders", "--data_dir", root, "--output_dir", tmp_path / "run"]
+    message = dbsharp("train", *flags, "--hparams", '{"backbone": "cnn", "batch_size": 1}', status=2).err
+    assert "a/cat/0.png" in message and "Traceback" not in message
+
+
+def test_a_model_that_changes_its_input_spoils_no_later_pass():
+    source = Source(TensorDataset(torch.ones(5, 1), torch.zeros(5)))
+    assert [sum(x.add_(1).sum() for x, _, _ in source.in_order(2, 0)) for _ in range(2)] == [10, 10]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import DEBUG, SMALL_MLP, accuracies, copy_checkout, python, rows, same_state, saved_weights
+from support import DEBUG, SMALL_MLP, accuracies, build, copy_checkout, python, rows, same_state, saved_weights
 
 from domainbed_sharp import load_model, sharpness
 from domainbed_sharp.data.environments import split_environments
@@ -212,11 +212,11 @@ def test_a_fork_with_its_own_algorithm_dataset_and_flag(checkout, tmp_path):
         with (fork / "domainbed" / name).open("a") as file:
             file.write(addition)
     script = fork / "domainbed/scripts/train.py"
-    script.write_text(script.read_text().replace("args = parser", "parser.add_argument('--note'); args = parser"))
+    script.write_text(script.read_text().replace("args = parser", "parser.add_argument('--delta'); args = parser"))
     before = sorted(fork.rglob("*"))
-    flags = ["--dataset", "Mine", "--algorithm", "Scaled+SAM+SWAD", "--steps", 3, "--note", "a b", *SMALL_MLP]
+    flags = ["--dataset", "Mine", "--algorithm", "Scaled+SAM+SWAD", "--steps", 3, "--delta", "a b", *SMALL_MLP]
     done = python("-c", WATCHED, "train", *flags, "--output_dir", tmp_path / "run", env={"DOMAINBED_PATH": str(fork)})
-    assert rows(tmp_path / "run/results.jsonl")[0]["args"]["note"] == "a b"
+    assert rows(tmp_path / "run/results.jsonl")[0]["args"]["delta"] == "a b"
     assert json.loads((tmp_path / "run/run.json").read_text())["environments"] == ["x", "y", "z"]
     assert sorted(fork.rglob("*")) == before and "NETWORK" not in done.stdout
 
@@ -243,3 +243,19 @@ def test_link_and_doctor(checkout, host, dbsharp, tmp_path, monkeypatch):
     fork = copy_checkout(checkout, tmp_path / "swad")
     (fork / "domainbed/scripts/train.py").rename(fork / "domainbed/trainer.py")
     assert "khanrc/swad" in dbsharp("link", fork, status=2).err
+
+
+def test_the_loader_builds_domainbeds_resnet_without_its_weights(host, tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise AssertionError("asked for pretrained weights")
+
+    monkeypatch.setattr("torchvision.models._api.WeightsEnum.get_state_dict", refuse)
+    model = build(host, "ERM", shape=(3, 224, 224), backbone=None, resnet18=True, resnet50_augmix=False)
+    old = {
+        name: model.hparams[name]
+        for name in ("lr", "weight_decay", "resnet18", "resnet_dropout", "nonlinear_classifier")
+    }
+    header = {"model_input_shape": (3, 224, 224), "model_num_classes": 3, "model_num_domains": 3, "model_hparams": old}
+    torch.save({"args": {"algorithm": "ERM"}, "model_dict": model.state_dict(), **header}, tmp_path / "model.pkl")
+    x = torch.randn(1, 3, 224, 224)
+    assert torch.equal(load_model(tmp_path).predict(x), model.eval().predict(x))

@@ -139,7 +139,7 @@ def test_refuses_no_data_and_nan():
 def read_out(x, y, head, order, keep_bytes):
     readout = Readout(len(x), keep_bytes)
     for part in order.split(700):
-        readout.add(HeadPass(head, x[part], head(x[part]).detach()), x[part], y[part], part)
+        readout.add(HeadPass(head, x[part], head(x[part]).detach()), x[part], y[part], part.numpy())
     readout.close()
     return readout
 
@@ -207,3 +207,10 @@ def test_further_measures_against_dense_derivatives(names):
     average = found["adaptive_average"]
     assert abs(average["value"] - 0.01 / 2 * (weights.square() * hessian.diagonal()).sum()) < 4 * average["stderr"]
     assert torch.equal(torch.cat([p.flatten() for p in params]), weights)
+
+
+def test_works_in_inference_mode():
+    model, x = model_and_inputs(0)
+    with torch.inference_mode():
+        found = sharpness(model, [(x, None)])
+    assert found == sharpness(model, [(x, None)])

@@ -15,7 +15,7 @@ LARGE_BATCH_VALUES = 2**19  # input values to a large batch: 668 digits, but no 
 Batch = tuple[Tensor, Tensor]
 
 
-def in_memory(split: Any) -> tuple[Tensor, Tensor, Tensor] | None:
+def _tensors(split: Any) -> tuple[Tensor, Tensor, Tensor] | None:
     """(x, y, the split's rows in them), if the split is a part of a plain TensorDataset."""
     rows = torch.arange(len(split))
     while type(split) is not TensorDataset:
@@ -33,7 +33,9 @@ class Source:
 
     def __init__(self, split: Any, workers: int = 0) -> None:
         self.split = split
-        self._tensors = in_memory(split)
+        self._tensors = _tensors(split)
+        self.in_memory = self._tensors is not None
+        self._gathered: Batch | None = None
         self._workers = min(workers, n_cores())
 
     def __len__(self) -> int:
@@ -52,12 +54,19 @@ class Source:
         for x, y in DataLoader(self.split, batch_sampler=sampler, num_workers=workers, generator=generator):
             yield x, y
 
-    def in_order(self, batch_size: int, seed: int, limit: int | None = None) -> Iterator[tuple[Tensor, ...]]:
+    def in_order(self, batch_size: int, seed: int, limit: int | None = None) -> Iterator[tuple[Any, ...]]:
         """One pass over the split, or its first `limit` examples, as (x, y, positions)."""
-        positions = torch.arange(min(len(self), limit or len(self))).split(batch_size)
-        batches = self.fetch(positions, torch.Generator().manual_seed(seed))
+        size, generator = min(len(self), limit or len(self)), torch.Generator().manual_seed(seed)
+        positions = torch.arange(size).split(batch_size)
+        if self.in_memory and limit is None:
+            # Gathered once for all passes, and again if a model has changed its input in place.
+            if self._gathered is None or self._gathered[0]._version:
+                self._gathered = next(self.fetch([torch.arange(size)], generator))
+            batches: Iterable[Batch] = zip(*(part.split(batch_size) for part in self._gathered), strict=True)
+        else:
+            batches = self.fetch(positions, generator)
         for (x, y), wanted in zip(batches, positions, strict=True):
-            yield x, y, wanted
+            yield x, y, wanted.numpy()
 
     def endless(self, batch_size: int, seed: int, weights: Tensor | None = None) -> Iterator[Batch]:
         """Batches drawn with replacement, uniformly or by `weights`."""

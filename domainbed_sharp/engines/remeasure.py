@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from domainbed_sharp.data.environments import split_environments
-from domainbed_sharp.data.loaders import Source, in_memory
+from domainbed_sharp.data.loaders import Source
 from domainbed_sharp.engines.engine import default_device
 from domainbed_sharp.engines.restore import build_predictor, engine_of, saved_hparams
 from domainbed_sharp.errors import UserError, warn
@@ -34,7 +34,7 @@ def wanted_settings(folder: RunFolder, changes: dict[str, Any], clean: bool) -> 
     if not recorded:
         return HookSettings.from_dict(changes)
     old = HookSettings.from_dict(recorded)
-    new = HookSettings.from_dict(recorded | changes)
+    new = HookSettings.from_dict(recorded | {"bounds": None} | changes)
     bounds = None if old.bounds is None or new.bounds is None else tuple(dict.fromkeys(old.bounds + new.bounds))
     new = replace(new, measures=tuple(dict.fromkeys(old.measures + new.measures)), bounds=bounds)
     complete = folder.rows_file("bounds", clean).exists() and (clean or description.get("stage") == "complete")
@@ -129,7 +129,7 @@ def _check_against(record: Row, run: Run, evaluation: Evaluation, clean: bool) -
 
 def _augmented(run: Run, env: int, clean: bool) -> bool:
     data = run.dataset[env]
-    if in_memory(data) is not None:
+    if run.splits[env, "in"].in_memory:
         return False
     if clean and run.hparams.get("data_augmentation") and env not in run.targets:
         return True

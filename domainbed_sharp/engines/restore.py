@@ -28,9 +28,8 @@ def engine_of(checkpoint: dict[str, Any]) -> Engine:
 
 def saved_hparams(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint's hyper-parameters. Switches that DomainBed gained after it was saved stay off."""
-    later = dict.fromkeys(["resnet50_augmix", "vit", "dinov2", "lars"], False) | {"freeze_bn": True}
-    saved = {name: plain(value) for name, value in checkpoint["model_hparams"].items()}
-    return saved if "backbone" in saved or "engine" in checkpoint else later | saved
+    later = dict.fromkeys(["resnet50_augmix", "vit", "dinov2", "lars", "freeze_bn"], False)
+    return later | {name: plain(value) for name, value in checkpoint["model_hparams"].items()}
 
 
 def build_predictor(checkpoint: dict[str, Any]) -> Any:

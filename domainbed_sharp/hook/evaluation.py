@@ -23,25 +23,30 @@ Accuracy = Callable[[Any, Iterable[tuple[Tensor, Tensor]]], float]
 class Evaluation:
     """The readouts and accuracies of every split at one step."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, earlier: "Evaluation | None" = None) -> None:
         self._run = run
+        self._projected = {
+            key: readout.sample.projected
+            for key, readout in (earlier.readouts.items() if earlier else ())
+            if readout.sample and run.splits[key].in_memory
+        }
         self.readouts: dict[Key, Readout] = {}
         self.accuracies: dict[Key, float] = {}
         self.failure: Exception | None = None
 
-    def readout(self, key: Key) -> Readout:
+    def _readout(self, key: Key) -> Readout:
         """A new readout. Splits that are pooled keep the same share of their examples."""
         run = self._run
         env, split = key
         group = run.targets if env in run.targets else run.source_envs
         sampled = split == "in" or (split == "out" and env not in run.targets)
         keep = SAMPLE_BYTES / sum(len(run.splits[e, split]) for e in group) if sampled else 0
-        self.readouts[key] = Readout(len(run.splits[key]), keep)
+        self.readouts[key] = Readout(len(run.splits[key]), keep, self._projected.get(key))
         return self.readouts[key]
 
-    def watch(self, key: Key, batches: Iterable[tuple[Tensor, ...]], accuracy: Accuracy) -> float:
+    def watch(self, key: Key, batches: Iterable[tuple[Any, ...]], accuracy: Accuracy) -> float:
         """Let `accuracy` evaluate a split, given as batches of (x, y, positions), and listen in."""
-        listener = _Listener(self._run.algorithm, self.readout(key), batches)
+        listener = _Listener(self._run.algorithm, self._readout(key), batches)
         self.accuracies[key] = accuracy(listener, listener.batches())
         listener.guarded(self.readouts[key].close)
         self.failure = self.failure or listener.failure
@@ -78,7 +83,7 @@ class Evaluation:
 class _Listener:
     """Stands in for the algorithm. A fault in listening is kept for later, and never stops the evaluation."""
 
-    def __init__(self, algorithm: Any, readout: Readout, batches: Iterable[tuple[Tensor, ...]]) -> None:
+    def __init__(self, algorithm: Any, readout: Readout, batches: Iterable[tuple[Any, ...]]) -> None:
         self._algorithm = algorithm
         self._readout = readout
         self._batches = batches

@@ -48,7 +48,7 @@ class Hook:
 
     def checkpoint(self, step: int) -> None:
         current = _Checkpoint(step, self.evaluation)
-        self.evaluation = Evaluation(self.run)
+        self.evaluation = Evaluation(self.run, current.evaluation)
         self._n_checkpoints += 1
         with self._guarded():
             best = self._best

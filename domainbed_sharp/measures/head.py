@@ -1,6 +1,5 @@
 """Finding a classifier's last layer: the `nn.Linear` whose output is what it predicts."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -35,15 +34,17 @@ class HeadTap:
         self._verified = False
 
     def __call__(self, predict: Callable[[], Any]) -> tuple[Any, HeadPass | NoHead]:
-        passes: dict[nn.Linear, HeadPass] = {}
-        calls: Counter[nn.Module] = Counter()
+        calls: list[nn.Module] = []
+        passes: dict[nn.Linear, tuple[Tensor, Tensor, int]] = {}
 
         def catch(module: Any, args: tuple, kwargs: dict, output: Tensor) -> None:
-            calls[module] += 1
-            features = args[0] if args else next(iter(kwargs.values()))
-            if output.ndim >= 2 and output.numel() == len(output) * output.shape[-1]:
-                # Cloned, so that a later in-place change of the logits is noticed.
-                passes[module] = HeadPass(module, features.flatten(1), output.flatten(1).clone())
+            calls.append(module)
+            if output.ndim >= 2 and output.numel() == output.shape[0] * output.shape[-1]:
+                features = args[0] if args else next(iter(kwargs.values()))
+                # A later in-place change of the logits shows in their version, which inference tensors lack.
+                passes[module] = (
+                    (features, output.clone(), -1) if output.is_inference() else (features, output, output._version)
+                )
 
         handles = [module.register_forward_hook(catch, with_kwargs=True) for module in self._watched]
         try:
@@ -52,19 +53,26 @@ class HeadTap:
             for handle in handles:
                 handle.remove()
         scores = logits_of(prediction)
-        found = next((p for p in reversed(passes.values()) if _predicts(p.logits, scores)), None)
-        if found is None:
+        for head, (features, logits, version) in reversed(passes.items()):
+            if (version < 0 or version == logits._version) and (
+                scores is logits or _predicts(logits.flatten(1), scores)
+            ):
+                found = HeadPass(head, features.flatten(1), logits.flatten(1))
+                break
+        else:
             return prediction, NoHead()
-        if calls[found.head] > 1:
+        if calls.count(head) > 1:
             return prediction, NoHead("its last layer is applied more than once")
         if not self._verified and not _is_affine(found):
             return prediction, NoHead("its last layer does more than multiply and add")
-        self._watched, self._verified = [found.head], True
+        self._watched, self._verified = [head], True
         return prediction, found
 
 
 def logits_of(prediction: Any) -> Any:
     """The scores in a model's output, which may be a tuple or carry them as `logits`."""
+    if isinstance(prediction, Tensor):
+        return prediction
     if isinstance(prediction, Mapping):
         return prediction.get("logits")
     if isinstance(prediction, (tuple, list)) and prediction:

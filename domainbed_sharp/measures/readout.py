@@ -52,29 +52,32 @@ class Readout:
     The sample is the split's first examples, which is a random one because splits are shuffled.
     """
 
-    def __init__(self, size: int, keep_bytes: float = 0) -> None:
+    def __init__(self, size: int, keep_bytes: float = 0, projected: NDArray | None = None) -> None:
+        """`projected` is that of an earlier readout's sample, if the inputs never change."""
+        self._projected = projected
         self.size = size
         self.n = 0
         self.reason: str | None = None  # why there is nothing to measure
         self.tallies: dict[str, Tally] = {}
         self.sample: Sample | None = None
         self._keep_bytes = keep_bytes
-        self._pending: list[tuple[Tensor, ...]] = []
+        self._pending: list[tuple[list[Tensor], NDArray]] = []
         self._pending_rows = 0
         self._sums: dict[str, Any] = {}
 
-    def add(self, found: HeadPass, x: Tensor, labels: Tensor, positions: Tensor) -> None:
+    def add(self, found: HeadPass, x: Tensor, labels: Tensor, positions: NDArray) -> None:
         """`positions` are the examples' indices in the split."""
         if not self._sums and not self._pending:
             self.weight = found.head.weight.detach().cpu().clone()
             bias = found.head.bias
             self.bias = np.zeros(len(self.weight)) if bias is None else bias.detach().double().cpu().numpy()
-        projected = x.new_zeros(len(x), 0)
-        if self._keep_bytes:
+        # Contiguous, so that a transformer's class token does not keep all the other tokens alive.
+        columns = [found.features.contiguous(), found.logits, labels]
+        if self._keep_bytes and self._projected is None:
             flat = x.flatten(1).float()
-            projected = flat @ torch.from_numpy(projection_matrix(flat.shape[1])).to(flat.device)
-        self._pending.append((found.features, found.logits, labels, projected, positions))
-        self._pending_rows += len(labels)
+            columns.append(flat @ torch.from_numpy(projection_matrix(flat.shape[1])).to(flat.device))
+        self._pending.append((columns, positions))
+        self._pending_rows += len(positions)
         if self._pending_rows >= CHUNK_ROWS:
             self._flush()
 
@@ -91,9 +94,9 @@ class Readout:
         pending, self._pending, self._pending_rows = self._pending, [], 0
         if not pending or self.reason:
             return
-        features, logits, labels, projected, positions = (
-            (column[0] if len(column) == 1 else torch.cat(column)).detach().cpu()
-            for column in zip(*pending, strict=True)
+        batches, positions = zip(*pending, strict=True)
+        features, logits, labels, *projected = (
+            torch.cat(column).detach().cpu() for column in zip(*batches, strict=True)
         )
         n_classes = logits.shape[1]
         if n_classes < 2 or labels.ndim != 1 or labels.is_floating_point():
@@ -123,17 +126,19 @@ class Readout:
             self.tallies[loss] = self.tallies[loss] + tally if loss in self.tallies else tally
         self.n += len(labels)
         if self._keep_bytes:
-            self._keep([features.float(), logits.float(), labels, projected], positions)
+            self._keep([features.float(), logits.float(), labels, *projected], np.concatenate(positions))
 
-    def _keep(self, columns: list[Tensor], positions: Tensor) -> None:
+    def _keep(self, columns: list[Tensor], positions: NDArray) -> None:
+        arrays = [column.numpy() for column in columns]
         if self.sample is None:
-            row_bytes = sum(column[0].numel() * column.element_size() for column in columns)
+            row_bytes = sum(array[0].nbytes for array in arrays[:3]) + 12  # and three projections
             rows = max(1, int(self.size * min(1, self._keep_bytes / row_bytes)))
-            self.sample = Sample(*(np.empty((rows, *c.shape[1:]), c.numpy().dtype) for c in columns))
+            empty = [np.empty((rows, *array.shape[1:]), array.dtype) for array in arrays]
+            self.sample = Sample(*(empty if self._projected is None else [*empty, self._projected]))
         wanted = positions < len(self.sample.labels)
         chosen = slice(None) if wanted.all() else wanted
-        for field, column in zip(fields(Sample), columns, strict=True):
-            getattr(self.sample, field.name)[positions[chosen].numpy()] = column[chosen].numpy()
+        for field, array in zip(fields(Sample), arrays, strict=False):
+            getattr(self.sample, field.name)[positions[chosen]] = array[chosen]
 
     def measures(self) -> dict[str, Any]:
         """The split's part of a row of sharpness.jsonl."""

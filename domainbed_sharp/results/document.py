@@ -27,4 +27,6 @@ def number(value: float, percent: bool = False, signed: bool = False) -> str:
     value = 100 * value if percent else value
     if abs(value) >= 1e5:
         return f"{value:{sign}.1e}".replace("e+0", "e").replace("e+", "e")
-    return f"{value:{sign}.1f}" if percent else f"{value:{sign}.0f}" if abs(value) >= 100 else f"{value:{sign}.3g}"
+    if percent or abs(value) >= 100:
+        return f"{value:{sign}.{int(percent)}f}"
+    return f"{value:{sign}#.3g}".rstrip(".")

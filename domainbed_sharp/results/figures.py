@@ -1,28 +1,14 @@
 """Figures of one dataset's runs. Sharpness is shown raw, on a logarithmic axis, with no scales aligned."""
 
 import textwrap
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from domainbed_sharp.results.plotting import COLOURS, legend, literal, panels, series, styled
+from domainbed_sharp.results.plotting import COLOURS, legend, literal, log_axis, panels, series, styled
 
 TERMS = ("source_loss", "sample_loss", "shift", "robustness", "concentration")
-
-
-def _log_axis(axis: Any, values: pd.Series) -> None:
-    """Plain numbers as ticks, and few enough for a narrow panel."""
-    positive = values[values > 0]
-    decades = np.log10(positive.max() / positive.min()) if len(positive) else 0
-    subs = (1,) if decades > 1.8 else (1, 3) if decades > 0.9 else (1, 2, 3, 5) if decades > 0.45 else None
-    if subs:
-        axis.axes.set(**{f"{axis.axis_name}scale": "log"})
-        axis.set_major_locator(LogLocator(subs=subs, numticks=5 * len(subs)))
-        axis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        axis.set_minor_formatter(NullFormatter())
 
 
 @styled()
@@ -37,7 +23,7 @@ def sharpness_against_accuracy(runs: pd.DataFrame, metric: str = "relative_flatn
             style = series(algorithms.index(name))
             (handles[str(name)],) = ax.plot(own[metric], 100 * own["accuracy"], linestyle="", alpha=0.8, **style)
         ax.set_title(f"target {literal(part['test_env_name'].iloc[0])}")
-        _log_axis(ax.xaxis, runs[metric])
+        log_axis(ax.xaxis, runs[metric])
     figure.supxlabel(literal(metric), fontsize=8)
     figure.supylabel("target accuracy (%)", fontsize=8)
     legend(figure, handles)
@@ -57,7 +43,7 @@ def sharpness_over_training(checkpoints: pd.DataFrame, environments: list[str]) 
             style = series(env) | {"linestyle": "--" if env == target else "-", "markevery": 0.2, "markersize": 2.5}
             (handles[f"{label}{' (target)' * int(env == target)}"],) = ax.plot(means[column].dropna(), **style)
         ax.set_title(textwrap.fill(literal(name), 24))
-        _log_axis(ax.yaxis, checkpoints.reindex(columns=columns).stack())
+        log_axis(ax.yaxis, checkpoints.reindex(columns=columns).stack())
     figure.supxlabel("step", fontsize=8)
     figure.supylabel("relative_flatness", fontsize=8)
     legend(figure, handles)

@@ -23,7 +23,7 @@ class Results:
     checkpoints: pd.DataFrame  # a row for each run, step and test environment, in the order of the tables
     bounds: pd.DataFrame  # a row for each of those and bound, with its status and terms
     environments: dict[str, list[str]]
-    measures: list[str]
+    measures: dict[str, bool]  # whether each was taken on a sample
     n_records: int
 
     @property
@@ -69,12 +69,15 @@ def read_results(directory: Directories, include_unfinished: bool = False, auto_
     rows = pd.DataFrame([row for run, _, _ in ordered for row in run.rows]).drop(columns="_out")
     about = about.loc[about.index.repeat([len(run.rows) for run, _, _ in ordered])].reset_index(drop=True)
     frame = pd.concat([about, rows.drop(columns=about.columns, errors="ignore")], axis=1)
-    measures = [name for name in dict.fromkeys(m for run in runs for m in run.measures) if name not in about]
+    measures = {name: sampled for run in runs for name, sampled in run.measures.items() if name not in about}
     frame = frame.reindex(columns=list(dict.fromkeys([*frame.columns, *OPTIONAL_COLUMNS, *measures])))
     environments = {dataset: run.environments for run, dataset, _ in ordered}
     names = [environments[d][env] for d, env in zip(frame["dataset"].tolist(), frame["test_env"].tolist(), strict=True)]
     frame.insert(list(frame.columns).index("test_env") + 1, "test_env_name", names)
     bounds = pd.DataFrame([row for run in runs for row in run.bounds], columns=BOUND_COLUMNS)
+    mixed = bounds.groupby("bound")["settings"].nunique().loc[lambda counts: counts > 1]
+    if len(mixed):
+        warn(f"The runs differ in delta or the partition for {', '.join(mixed.index)}, so those are not comparable.")
     return Results(frame, bounds, environments, measures, sum(run.n_records for run in runs))
 
 

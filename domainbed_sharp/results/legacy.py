@@ -32,7 +32,8 @@ def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
     for rule in ["iid"] if auto_lr else ["iid", "loo", "oracle"]:
         title = "auto lr " * auto_lr + RULES[rule].title
         lines += ["", rf"\subsection{{Model selection: {title}}}"] * tex
-        by_env, by_trial = defaultdict(list), defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
+        by_env: dict[tuple, list[float]] = defaultdict(list)
+        by_trial: dict[tuple, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for row in select(results.checkpoints, rule).itertuples():
             by_env[row.dataset, row.algorithm, row.test_env].append(row.accuracy)
             by_trial[row.dataset, row.algorithm][row.trial_seed].append(row.accuracy)

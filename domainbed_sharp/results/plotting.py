@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from domainbed_sharp.records import files
 
@@ -64,6 +66,18 @@ def legend(figure: Figure, handles: dict[str, Any]) -> None:
     figure.legend(
         handles.values(), labels, loc="outside upper center", ncols=columns, handletextpad=0.1, columnspacing=1
     )
+
+
+def log_axis(axis: Any, values: Any) -> None:
+    """Plain numbers as ticks, and few enough for a narrow panel."""
+    positive = values[values > 0]
+    decades = np.log10(positive.max() / positive.min()) if len(positive) else 0
+    subs = (1,) if decades > 1.8 else (1, 3) if decades > 0.9 else (1, 2, 3, 5) if decades > 0.45 else None
+    if subs:
+        axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+        axis.set_major_locator(LogLocator(subs=subs, numticks=5 * len(subs)))
+        axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axis.set_minor_formatter(NullFormatter())
 
 
 def save(figure: Figure, stem: Path) -> None:

@@ -33,7 +33,7 @@ class RunData:
     n_records: int
     rows: list[Row]  # one for each step and test environment
     bounds: list[Row] = field(default_factory=list)
-    measures: dict[str, None] = field(default_factory=dict)
+    measures: dict[str, bool] = field(default_factory=dict)  # whether each was taken on a sample
 
 
 def read_run(folder: RunFolder, auto_lr: bool = False) -> list[RunData]:
@@ -167,7 +167,7 @@ def _join_measures(run: RunData, path: Path, clean: bool) -> None:
         for name in pooled[0]:
             if name in NOT_MEASURES or name.endswith(("_n", "_stderr")):
                 continue
-            run.measures[name + suffix] = None
+            run.measures[name + suffix] = f"{name}_n" in pooled[0]
             try:
                 target[name + suffix] = sum(row[name] * n for row, n in zip(pooled, sizes, strict=True)) / total
             except (KeyError, TypeError, OverflowError):

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,12 @@ class Cell:
         return bool(self.status - {"estimate"}) and self.mean is not None and self.mean >= 1
 
 
+class _Metric(NamedTuple):
+    name: str
+    sampled: bool
+    at_last: set[str]  # the runs that have it at their last step
+
+
 # By (dataset, algorithm, metric): a cell for each environment, then their average.
 Rows = dict[tuple[str, str, str], list[Cell]]
 
@@ -49,32 +55,37 @@ def summarise(results: Results, rule: str, metrics: list[str]) -> Rows:
     bounds = results.bounds[results.bounds["run"].isin(runs)].to_dict("records")
     details = {(b["run"], b["step"], b["test_env"], b["bound"]): b for b in bounds}
     last = frame[frame["last"] & frame["run"].isin(runs)]
-    at_last = {metric: set(last.loc[last[metric].notna(), "run"]) for metric in metrics if metric in last}
+    about = [
+        _Metric(
+            name, results.measures.get(name, False), set(last.loc[last[name].notna(), "run"] if name in last else ())
+        )
+        for name in metrics
+    ]
 
     rows: Rows = {}
     for dataset, algorithm in frame[["dataset", "algorithm"]].drop_duplicates().itertuples(index=False):
-        for metric in metrics:
+        for metric in about:
             cells = [
-                _cell(chosen.get((dataset, algorithm, env), []), metric, rule, details, at_last.get(metric, set()))
+                _cell(chosen.get((dataset, algorithm, env), []), metric, rule, details)
                 for env in range(len(results.environments[dataset]))
             ]
-            rows[dataset, algorithm, metric] = [*cells, average(cells, "environment")]
+            rows[dataset, algorithm, metric.name] = [*cells, average(cells, "environment")]
     return rows
 
 
-def _cell(rows: list[dict[str, Any]], metric: str, rule: str, details: dict, at_last: set[str]) -> Cell:
+def _cell(rows: list[dict[str, Any]], metric: _Metric, rule: str, details: dict) -> Cell:
     if not rows:
         return Cell(note=f"`{rule}` needs {RULES[rule].needs}.")
-    bounds = [details.get((row["run"], row["step"], row["test_env"], metric), {}) for row in rows]
+    bounds = [details.get((row["run"], row["step"], row["test_env"], metric.name), {}) for row in rows]
     # All trials or none: those that happen to have a value are no fair sample.
     for row, bound in zip(rows, bounds, strict=True):
-        if math.isnan(row[metric]):
-            return Cell(note=bound.get("reason") or _why_missing(row, at_last))
+        if math.isnan(row[metric.name]):
+            return Cell(note=bound.get("reason") or _why_missing(row, metric.at_last))
     if len({bound.get("settings") for bound in bounds}) > 1:
         return Cell(note="Its runs differ in delta or the partition. Run `dbsharp measure` with one setting.")
-    if metric.startswith(("hessian", "adaptive")) and len({row["_measure_settings"] for row in rows}) > 1:
+    if metric.sampled and len({row["_measure_settings"] for row in rows}) > 1:
         return Cell(note="Its runs differ in measure_samples or measure_params. Run `dbsharp measure` with one.")
-    trials = {row["trial_seed"]: row[metric] for row in rows}
+    trials = {row["trial_seed"]: row[metric.name] for row in rows}
     status, reads = (frozenset(bound[key] for bound in bounds if bound) for key in ("status", "reads"))
     return Cell(trials, float(np.mean(list(trials.values()))), len(trials), None, status, reads)
 

@@ -117,8 +117,13 @@ def _run_notes(results: Results) -> list[str]:
     if len(modes) == 1 and tuple(modes.iloc[0]) != ("domainbed", False):
         notes.append(f"Trained on the {modes.iloc[0, 0]} engine{' with --fast' * bool(modes.iloc[0, 1])}.")
     for dataset, runs in frame[["dataset", "algorithm", "settings"]].drop_duplicates().groupby("dataset", sort=False):
-        steps = {label: json.loads(text)["steps"] for _, label, text in runs.itertuples(index=False)}
-        if len(set(map(str, steps.values()))) > 1 and not any("steps=" in label for label in steps):
-            listed = ", ".join(f"{label} {count or 'default'}" for label, count in steps.items())
-            notes.append(f"On {dataset} the algorithms differ in --steps: {listed}.")
+        settings = {label: json.loads(text) for _, label, text in runs.itertuples(index=False)}
+        unlabelled = [
+            name.removeprefix("hparams.")
+            for name in dict.fromkeys(name for own in settings.values() for name in own)
+            if any(own.get(name) != next(iter(settings.values())).get(name) for own in settings.values())
+            if not any(f"{name.removeprefix('hparams.')}=" in label for label in settings)
+        ]
+        if unlabelled:
+            notes.append(f"On {dataset} the algorithms were also given different {', '.join(unlabelled)}.")
     return notes

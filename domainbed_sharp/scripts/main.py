@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from domainbed_sharp import __version__
-from domainbed_sharp.errors import RunFailed, UserError, unknown
+from domainbed_sharp.errors import RunFailed, UserError, describe, unknown
 
 COMMANDS = {
     "demo": "run a small real sweep on embedded data",
@@ -54,7 +54,7 @@ def run(argv: list[str]) -> int:
         print(f"error: {error.strerror or error}{where}. {mend}", file=sys.stderr)
         return 2
     except (UserError, RunFailed) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {describe(error)}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
 
 

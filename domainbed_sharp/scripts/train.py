@@ -5,9 +5,13 @@ example:
 """
 
 import argparse
+import gc
 import sys
+from contextlib import suppress
 
 from domainbed_sharp.engines import get_engine
+from domainbed_sharp.engines.domainbed.checkout import find_checkout
+from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.scripts import flags
@@ -39,15 +43,37 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     flags.add_switch(parser, "save_model_every_checkpoint", "keep the weights of every checkpoint")
     flags.add_engine(parser)
     flags.add_hook(parser)
-    args, fork_flags = parser.parse_known_args(argv)
+    argv, fork_flags = _without_fork_flags(argv)
+    args, unknown = parser.parse_known_args(argv)
+    fork_flags += unknown
     values = {"output_dir": TRAIN_DEFAULTS["output_dir"]} | flags.given(args)
     settings = HookSettings.from_dict(flags.take_hook(values))
     job = Job(values, values.pop("engine", "domainbed"), values.pop("fast", False), settings, tuple(fork_flags))
 
-    get_engine(job.engine)  # a missing or unfit checkout is reported before torch is imported
-    from domainbed_sharp.engines.runner import train
-
+    # The imports make millions of objects that live to the end, and the collector would walk them for seconds.
+    gc.disable()
+    try:
+        get_engine(job.engine)  # a missing or unfit checkout is reported before torch is imported
+        from domainbed_sharp.engines.runner import train
+    finally:
+        gc.freeze()
+        gc.enable()
     train(job)
+
+
+def _without_fork_flags(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Takes out a fork's own flags first: its --delta or --part must not be read as ours."""
+    theirs: set[str] = set()
+    if not any(word.endswith("standalone") for word in argv):
+        with suppress(UserError, OSError, SyntaxError, ValueError):  # the engine reports those
+            theirs = find_checkout().train_flags() - {f"--{name}" for name in TRAIN_DEFAULTS}
+    parts: tuple[list[str], list[str]] = [], []
+    is_theirs = False
+    for word in argv:
+        if word.startswith("--"):
+            is_theirs = word.partition("=")[0] in theirs
+        parts[is_theirs].append(word)
+    return parts
 
 
 if __name__ == "__main__":

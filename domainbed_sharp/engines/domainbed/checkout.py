@@ -60,6 +60,10 @@ class Checkout:
             if names
         }
 
+    def train_flags(self) -> set[str]:
+        used = _module_level_uses(ast.parse(self.train_script.read_bytes()))
+        return {text.strip("'") for text in used if text.startswith("'--")}
+
     def require_seams(self) -> None:
         refuse(
             (

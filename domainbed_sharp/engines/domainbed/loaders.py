@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,8 @@ class _Positioned:
         self._split = split
 
     def __getitem__(self, position: int) -> tuple:
-        return *self._split[position], position
+        # As text, which is collated into a list. A third tensor would cost a shared-memory file for each batch.
+        return *self._split[position], str(position)
 
     def __len__(self) -> int:
         return len(self._split)
@@ -44,9 +46,9 @@ class EvalLoader:
         if not fast and len(dataset):
             self._inner = original(dataset=_Positioned(dataset), batch_size=batch_size, num_workers=num_workers)
 
-    def positioned(self) -> Iterator[tuple[Tensor, ...]]:
+    def positioned(self) -> Iterator[tuple[Any, ...]]:
         if self._inner is not None:
-            return iter(self._inner)
+            return ((x, y, np.array(positions, dtype=np.int64)) for x, y, positions in self._inner)
         self._passes += 1
         return self.source.in_order(self.batch_size, torch.initial_seed() + self._passes)
 

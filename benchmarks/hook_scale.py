@@ -1,0 +1,78 @@
+"""The hook at DomainNet's size: 2,048 features, 345 classes, synthetic readouts streamed in batches of 64.
+
+Two checkpoints are kept, the selected and the last, and every bound is computed at both. The peak is that of
+the whole process, torch included.
+"""
+
+import resource
+import tempfile
+import time
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+
+from domainbed_sharp.algorithms.recipe import Recipe
+from domainbed_sharp.hook.hook import Hook
+from domainbed_sharp.hook.run import Run
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.job import TRAIN_DEFAULTS
+from domainbed_sharp.records.settings import HookSettings
+
+FEATURES, CLASSES, BATCH = 2048, 345, 64
+
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+class Head(torch.nn.Linear):
+    def predict(self, x):
+        return self(x)
+
+
+class Dataset(SimpleNamespace):
+    def __len__(self):
+        return 6
+
+
+@dataclass
+class Stream:
+    size: int
+    in_memory = False
+
+    def __len__(self):
+        return self.size
+
+    def in_order(self, batch_size, seed):
+        for positions in torch.arange(self.size).split(BATCH):
+            labels = torch.randint(CLASSES, (len(positions),))
+            yield torch.rand(len(positions), FEATURES) + 6 * model.weight.detach()[labels], labels, positions.numpy()
+
+
+torch.set_num_threads(1)
+torch.manual_seed(0)
+model = Head(FEATURES, CLASSES)
+model.weight.data *= 2
+print(f"after imports: {peak():.2f} GB")
+for total in (60_000, 600_000):
+    splits = {(env, name): Stream(total * share // 30) for name, share in (("in", 4), ("out", 1)) for env in range(6)}
+    args, dataset = TRAIN_DEFAULTS | {"skip_model_save": True}, Dataset(input_shape=(3, 224, 224))
+    with tempfile.TemporaryDirectory() as path:
+        hook = Hook(Run(args, {}, HookSettings(), Recipe(), model, dataset, splits, 2, "cpu"), RunFolder(path))
+        began = time.process_time()
+        for step in range(2):
+            for key in splits:
+                hook.evaluation.pass_over(key)
+                hook.evaluation.accuracies[key] = 1 - step  # so that the first checkpoint is selected
+            hook.checkpoint(step)
+        streamed = time.process_time()
+        hook.finish()
+        if error := RunFolder(path).read_description()["error"]:
+            raise SystemExit(error)
+    del hook
+    print(
+        f"{total:7,} examples: {(streamed - began) / 2:5.1f} s a checkpoint, making the readouts included; "
+        f"{(time.process_time() - streamed) / 2:5.1f} s for a step's bounds; peak {peak():.2f} GB",
+        flush=True,
+    )
