@@ -1,18 +1,19 @@
-"""One RotatedMNIST run of the paper's MLP in plain DomainBed, with the hook, and with the hook and --fast.
+"""One RotatedMNIST run of the paper's MLP in plain DomainBed, with --fast, and with the hook alone.
 
-    python benchmarks/train_cost.py DATA_DIR [plain hook fast]
+    python benchmarks/train_cost.py DATA_DIR [plain] [fast] [hook]
 
-Times are CPU seconds of the whole process tree. The floor is the run's matrix multiplications alone, on one
-thread. The runs take torch's default threads, unless OMP_NUM_THREADS is set.
+Times are CPU seconds of the whole process tree. The floor is the run's matrix multiplications on one thread.
+`plain` and `fast` take torch's default threads. `hook` runs DomainBed with and without the hook at the same
+time, each on a core of its own, since the speed of a shared machine drifts by more than the hook costs.
 """
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -62,11 +63,6 @@ print(f"inside the hook: {spent[0]:.1f} s")
 COMMANDS = {"plain": [PLAIN], "hook": [OURS], "fast": [OURS, "--fast"]}
 
 
-def cpu_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def floor():
     def seconds(rows, inner, columns):
         a, b = torch.rand(rows, inner), torch.rand(inner, columns)
@@ -81,31 +77,38 @@ def floor():
     return STEPS * (forward + backward) + CHECKPOINTS * EXAMPLES / BATCH * forward
 
 
-data_dir, *modes = sys.argv[1:]
-totals, records = {"floor": floor()}, {}
-print(f"floor {totals['floor']:6.1f} CPU s", flush=True)
-for mode in modes or COMMANDS:
-    with tempfile.TemporaryDirectory() as folder:
+def run(mode, core=None):
+    """The run's CPU seconds, and its accuracies at every checkpoint."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         flags = ["--data_dir", os.path.abspath(data_dir), "--output_dir", folder, "--hparams", '{"backbone": "mlp"}']
-        before, began = cpu_seconds(), time.monotonic()
-        done = subprocess.run(
-            [sys.executable, "-B", "-c", *COMMANDS[mode], *flags],
-            cwd=find_checkout().root,
-            capture_output=True,
-            text=True,
-            check=True,
-        )
-        totals[mode] = cpu_seconds() - before
+        pinned = [] if core is None else ["env", "OMP_NUM_THREADS=1", "taskset", "--cpu-list", str(core)]
+        began = time.monotonic()
+        command = [*pinned, sys.executable, "-B", "-c", *COMMANDS[mode], *flags]
+        process = subprocess.Popen(command, cwd=find_checkout().root, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        log.seek(0)
+        printed = log.readlines()
+        if status:
+            raise SystemExit("".join(printed[-20:]))
         lines = Path(folder, "results.jsonl").read_text().splitlines()
-    records[mode] = [[value for key, value in json.loads(line).items() if key.endswith("_acc")] for line in lines]
-    inside = done.stdout.splitlines()[-1] if mode != "plain" else ""
+    seconds = usage.ru_utime + usage.ru_stime
+    accuracies = [[value for key, value in json.loads(line).items() if key.endswith("_acc")] for line in lines]
     print(
-        f"{mode:5} {totals[mode]:6.1f} CPU s, {time.monotonic() - began:5.0f} s wall, "
-        f"{totals[mode] / totals['floor']:.2f} times the floor, target accuracy {records[mode][-1][0]:.4f}  {inside}",
+        f"{mode:5} {seconds:6.1f} CPU s, {time.monotonic() - began:5.0f} s wall, "
+        f"{seconds / least:.2f} times the floor, "
+        f"target accuracy {accuracies[-1][0]:.4f}  {printed[-1].strip() if mode != 'plain' else ''}",
         flush=True,
     )
-if {"plain", "hook"} <= set(totals):
-    print(f"The hook adds {totals['hook'] / totals['plain'] - 1:+.1%}.")
-    print(f"Same accuracies at every checkpoint: {records['hook'] == records['plain']}.")
-if {"plain", "fast"} <= set(totals):
+    return seconds, accuracies
+
+
+data_dir, *modes = sys.argv[1:]
+modes, least = modes or list(COMMANDS), floor()
+print(f"floor {least:6.1f} CPU s", flush=True)
+totals = {mode: run(mode)[0] for mode in ("plain", "fast") if mode in modes}
+if len(totals) == 2:
     print(f"--fast is {totals['plain'] / totals['fast']:.2f} times as fast as plain DomainBed.")
+if "hook" in modes:
+    with ThreadPoolExecutor() as both:
+        plain, hooked = both.map(run, ("plain", "hook"), sorted(os.sched_getaffinity(0)))
+    print(f"The hook adds {hooked[0] / plain[0] - 1:+.1%}. Same accuracies: {hooked[1] == plain[1]}.")

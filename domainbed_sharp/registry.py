@@ -5,7 +5,7 @@ from functools import cached_property
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
-from domainbed_sharp.errors import UserError, describe, unknown
+from domainbed_sharp.errors import UserError, describe
 
 T = TypeVar("T")
 
@@ -14,7 +14,7 @@ class Registry(Mapping[str, type[T]]):
     """Subclasses of `base` by name: our own, then those of the entry point group `domainbed_sharp.GROUP`."""
 
     def __init__(self, kind: str, group: str, base: Any, builtin: Mapping[str, type[T]]) -> None:
-        self.kind = kind
+        self._kind = kind
         self._group = f"domainbed_sharp.{group}"
         self._base = base
         self._builtin = builtin
@@ -23,7 +23,7 @@ class Registry(Mapping[str, type[T]]):
     def _entries(self) -> dict[str, type[T]]:
         entries = dict(self._builtin)
         for point in entry_points(group=self._group):
-            culprit = f"The {self.kind} {point.name!r} ({point.value}, entry point {self._group})"
+            culprit = f"The {self._kind} {point.name!r} ({point.value}, entry point {self._group})"
             try:
                 loaded = point.load()
             except Exception as error:
@@ -36,11 +36,6 @@ class Registry(Mapping[str, type[T]]):
                 raise UserError(f"{culprit} needs a name that is an identifier and not yet taken.")
             entries[point.name] = loaded
         return entries
-
-    def get_or_explain(self, name: str) -> type[T]:
-        if name not in self:
-            raise UserError(unknown(self.kind, name, self))
-        return self[name]
 
     def __getitem__(self, name: str) -> type[T]:
         return self._entries[name]

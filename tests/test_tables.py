@@ -127,6 +127,7 @@ def test_text_fits_and_explains_itself(sweep, dbsharp):
     shutil.rmtree(sweep / "SVIRO3-1-4")
     text = dbsharp("collect_results", "--input_dir", sweep).out
     assert max(map(len, text.splitlines())) <= 100
+    text = text.replace(" ± ", "±").replace("±", " ± ")
     for expected in (HOSTILE, "60.0 ± 7.1 (n=2)", "50.0 (n=1)", "! vacuous", "* conditional", "† reads", "Averages"):
         assert expected in text
     assert "--single_test_envs" in text

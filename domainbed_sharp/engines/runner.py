@@ -1,5 +1,8 @@
 """Taking one job from whatever its folder holds to `done`."""
 
+import errno
+import os
+import shutil
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -82,6 +85,9 @@ def _train_afresh(job: Job) -> None:
     except Exception as error:
         with suppress(OSError):  # on a full disk the first error is the one to tell
             folder.describe(error=describe(error))
+        if isinstance(error, RuntimeError) and shutil.disk_usage(folder.path).free < 2**20:
+            # That is how torch.save reports it.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder.path)) from error
         raise
 
 

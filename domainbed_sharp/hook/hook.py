@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from domainbed_sharp.algorithms.composite import Composite, predictor_of
 from domainbed_sharp.errors import describe
 from domainbed_sharp.hook import weights
@@ -96,7 +98,9 @@ def final_rows(run: Run, evaluation: Evaluation, step: int, n_checkpoints: int) 
     sharpness = [
         row | further_measures(run, row["env"]) if row["split"] == "in" else row for row in evaluation.rows(step)
     ]
-    return sharpness, list(bound_rows(run, evaluation.readouts, step, n_checkpoints))
+    # The bounds' products are small: more threads would only spin, and change the rounding.
+    with threadpool_limits(1, "blas"):
+        return sharpness, list(bound_rows(run, evaluation.readouts, step, n_checkpoints))
 
 
 def store(folder: RunFolder, steps: list[tuple[list[Row], list[Row]]], clean: bool = False) -> None:

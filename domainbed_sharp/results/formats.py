@@ -31,9 +31,17 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 
 
 def as_text(document: Document) -> str:
-    blocks = ["\n".join(_text_table(table)) for table in document.tables]
+    blocks = ["\n".join(min(_text_table(table), _text_table(_tight(table)), key=len)) for table in document.tables]
     notes = "\n".join(line for note in document.notes for line in _wrapped(note, "  "))
     return "\n\n".join(filter(None, [*blocks, notes])) + "\n"
+
+
+def _tight(table: Table) -> Table:
+    """Without the spaces around ±, which may spare a wide table its second block."""
+    sections = [
+        (title, [[row[0], *(c.replace(" ± ", "±") for c in row[1:])] for row in rows]) for title, rows in table.sections
+    ]
+    return Table(table.title, table.columns, sections)
 
 
 def _text_table(table: Table) -> list[str]:

@@ -55,28 +55,36 @@ class _Builder:
             heading = f"{metric} (%)" if percent else metric
             if metric in self._bounds:
                 heading = f"{metric} (target error in %{'; ' if status else ''}{' or '.join(status)})"
-            sections.append((heading, [[label, *self._row(cells, percent)] for label, cells in own.items()]))
+            # A mark that every cell of the metric would carry stands once, in the heading.
+            marked = [set(_marks(cell)) for cells in own.values() for cell in cells if cell.mean is not None]
+            shared = "".join(mark for mark in MARKS if marked and all(mark in marks for marks in marked))
+            self._marks.update(*marked)
+            lines = [[label, *self._row(cells, percent, shared)] for label, cells in own.items()]
+            sections.append((f"{heading} {shared}".strip(), lines))
         return Table(title, ["Algorithm", *names, AVERAGE, "n"], sections)
 
-    def _row(self, cells: list[Cell], percent: bool) -> list[str]:
+    def _row(self, cells: list[Cell], percent: bool, shared: str) -> list[str]:
         sizes = sorted({cell.n for cell in cells if cell.mean is not None})
-        texts = [self._text(cell, percent, with_n=len(sizes) > 1) for cell in cells]
+        texts = [self._text(cell, percent, shared, with_n=len(sizes) > 1) for cell in cells]
         return [*texts, f"{sizes[0]}-{sizes[-1]}" if len(sizes) > 1 else str(sum(sizes))]
 
-    def _text(self, cell: Cell, percent: bool, with_n: bool) -> str:
+    def _text(self, cell: Cell, percent: bool, shared: str, with_n: bool) -> str:
         if cell.mean is None:
             index = len(self._reasons)
             letter = ascii_lowercase[index % 26] * (1 + index // 26)
             return f"[{self._reasons.setdefault(str(cell.note), letter)}]"
-        applies = (cell.vacuous, "conditional" in cell.status, "target_labels" in cell.reads)
-        marks = [mark for mark, shown in zip(MARKS, applies, strict=True) if shown]
-        self._marks.update(marks)
+        marks = [mark for mark in _marks(cell) if mark not in shared]
         spread = "" if cell.stderr is None else f" ± {_spread(cell.mean, cell.stderr, percent)}"
         return f"{number(cell.mean, percent)}{spread}{''.join(marks)}{f' (n={cell.n})' * with_n}"
 
     def notes(self) -> list[str]:
         marks = [f"{mark} {text}" for mark, text in MARKS.items() if mark in self._marks]
         return marks + [f"[{letter}] Empty. {reason}" for reason, letter in self._reasons.items()]
+
+
+def _marks(cell: Cell) -> list[str]:
+    applies = (cell.vacuous, "conditional" in cell.status, "target_labels" in cell.reads)
+    return [mark for mark, shown in zip(MARKS, applies, strict=True) if shown]
 
 
 def _spread(mean: float, stderr: float, percent: bool) -> str:

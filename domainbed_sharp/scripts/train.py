@@ -6,6 +6,7 @@ example:
 
 import argparse
 import gc
+import os
 import sys
 from contextlib import suppress
 
@@ -50,6 +51,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     settings = HookSettings.from_dict(flags.take_hook(values))
     job = Job(values, values.pop("engine", "domainbed"), values.pop("fast", False), settings, tuple(fork_flags))
 
+    if job.fast:
+        # Idle threads sleep instead of spinning. OpenMP reads this when torch is imported.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # The imports make millions of objects that live to the end, and the collector would walk them for seconds.
     gc.disable()
     try:

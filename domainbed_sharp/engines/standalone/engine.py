@@ -1,12 +1,15 @@
 """A train loop that writes DomainBed's records."""
 
+import io
 import json
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 
@@ -25,6 +28,17 @@ from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import Job, seed_hash
 
 EXTRAS = {"engine": "standalone"}  # in a checkpoint, tells the loader which ERM to build
+
+
+class _Tee(io.TextIOBase):
+    def __init__(self, stream: TextIO, log: Path) -> None:
+        self._stream, self._log = stream, log
+        log.touch()
+
+    def write(self, text: str) -> int:
+        with self._log.open("a", encoding="utf-8") as file:
+            file.write(text)
+        return self._stream.write(text)
 
 
 class Standalone(Engine):
@@ -46,6 +60,11 @@ class Standalone(Engine):
             erm.PRETRAINED.reset(token)
 
     def train(self, job: Job) -> None:
+        out, err = _Tee(sys.stdout, job.folder.path / "out.txt"), _Tee(sys.stderr, job.folder.path / "err.txt")
+        with redirect_stdout(out), redirect_stderr(err):
+            self._loop(job)
+
+    def _loop(self, job: Job) -> None:
         run, folder = self._prepare(job), job.folder
         hook = Hook(run, folder, EXTRAS)
         every = run.args["checkpoint_freq"] or run.dataset.CHECKPOINT_FREQ
@@ -97,10 +116,7 @@ def _record(hook: Hook, folder: RunFolder, step: int, logged: dict[str, float]) 
     progress = {"step": step, "epoch": step * run.hparams["batch_size"] / smallest, **logged, **accuracies}
     with folder.results.open("a") as file:
         file.write(json.dumps({**progress, "args": run.args, "hparams": run.hparams}, sort_keys=True) + "\n")
-    line = "  ".join(f"{name} {value:.6g}" for name, value in progress.items())
-    print(line)
-    with (folder.path / "out.txt").open("a") as file:
-        print(line, file=file)
+    print("  ".join(f"{name} {value:.6g}" for name, value in progress.items()))
 
 
 def _save(run: Run, folder: RunFolder, name: str) -> None:

@@ -1,0 +1,104 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+from support import ROOT, TINY, python, rows
+
+from domainbed_sharp import bounds
+from domainbed_sharp.scripts.main import COMMANDS, run
+from domainbed_sharp.sweep import commands
+from domainbed_sharp.sweep.spec import read_spec
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, kind):
+    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def command_lines(block):
+    return [shlex.split(line)[1:] for line in block.replace("\\\n", " ").splitlines()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for link in re.findall(r"\]\((?!https://)([^)\s]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], link
+    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash quick")], ids=lambda page: page.name)
+def test_quick_commands(page, dbsharp, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = [dbsharp(*words).out for block in blocks(page, "bash quick") for words in command_lines(block)]
+    assert printed[-1]
+
+
+def test_python_examples(capsys):
+    page = ROOT / "docs/python.md"
+    for block in blocks(page, "python"):
+        exec(block, {})
+    assert "certificate" in capsys.readouterr().out
+    assert all(f"`{name}`" in page.read_text() for name in bounds.__all__)
+
+
+def test_the_example_spec(host, tmp_path):
+    (tmp_path / "my.toml").write_text(blocks(ROOT / "docs/sweeps.md", "toml")[0])
+    _, jobs = commands.plan(read_spec(tmp_path / "my.toml"), {"output_dir": str(tmp_path)}, need_data=False)
+    assert len(jobs) == 2 * 4 * 3 * (20 + 2 + 20)
+
+
+def test_the_example_extension(tmp_path):
+    page = ROOT / "docs/extending.md"
+    (tmp_path / "my_flat.py").write_text(blocks(page, "python")[0])
+    metadata = tmp_path / "my_flat-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: my_flat\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(re.sub(r"(\S+) =\n +", r"[\1]\n", blocks(page, "ini")[0]))
+    python("-m", "domainbed_sharp", *command_lines(blocks(page, "bash")[0])[0], cwd=tmp_path)
+    assert rows(tmp_path / "train_output/results.jsonl")[0]["hparams"]["signsam_rho"] == 1e-4
+    assert any(row.get("weight_norm", 0) > 0 for row in rows(tmp_path / "train_output/sharpness.jsonl"))
+
+
+def test_analysis_scripts(dbsharp, tmp_path, monkeypatch, capsys):
+    dbsharp("train", *TINY, "--bounds", "--output_dir", tmp_path / "run")
+    for name, more in (("sharpness_scatter", [str(tmp_path / "figure.pdf")]), ("selection_regret", [])):
+        monkeypatch.setattr("sys.argv", [name, str(tmp_path), *more])
+        runpy.run_path(str(ROOT / f"analysis/{name}.py"))
+    assert "oracle" in capsys.readouterr().out and (tmp_path / "figure.pdf").stat().st_size
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run([command, "--help"])
+    assert f"example:\n  dbsharp {command}" in capsys.readouterr().out
+
+
+def test_help_imports_nothing_heavy():
+    code = """
+import contextlib, sys
+from domainbed_sharp.scripts.main import COMMANDS, run
+for words in [["--version"], *([name, "--help"] for name in COMMANDS)]:
+    with contextlib.suppress(SystemExit):
+        run(words)
+print(sorted({"torch", "pandas", "numpy"} & set(sys.modules)))
+"""
+    assert python("-c", code).stdout.endswith("\n[]\n")
+
+
+def test_the_demo_prints_its_table_and_writes_the_report(dbsharp, tmp_path, monkeypatch):
+    from domainbed_sharp.scripts import demo
+
+    smaller = ["--steps", "2", "--n_trials", "1", "--algorithms", "ERM", "--bounds", "robust"]
+    monkeypatch.setattr(demo, "SWEEP", [*demo.SWEEP, *smaller])
+    assert "-- relative_flatness\nERM" in dbsharp("demo", "--output_dir", tmp_path).out
+    assert (tmp_path / "report.html").exists()
