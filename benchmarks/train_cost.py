@@ -60,7 +60,7 @@ HeadTap.__call__ = lambda self, predict: tap(self, timed(predict, -1))
 assert run(["train", *sys.argv[1:]]) == 0
 print(f"inside the hook: {spent[0]:.1f} s")
 """
-COMMANDS = {"plain": [PLAIN], "hook": [OURS], "fast": [OURS, "--fast"]}
+COMMANDS = {"plain": ["-c", PLAIN], "hook": ["-c", OURS], "fast": ["-m", "domainbed_sharp", "train", "--fast"]}
 
 
 def floor():
@@ -83,7 +83,7 @@ def run(mode, core=None):
         flags = ["--data_dir", os.path.abspath(data_dir), "--output_dir", folder, "--hparams", '{"backbone": "mlp"}']
         pinned = [] if core is None else ["env", "OMP_NUM_THREADS=1", "taskset", "--cpu-list", str(core)]
         began = time.monotonic()
-        command = [*pinned, sys.executable, "-B", "-c", *COMMANDS[mode], *flags]
+        command = [*pinned, sys.executable, "-B", *COMMANDS[mode], *flags]
         process = subprocess.Popen(command, cwd=find_checkout().root, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         log.seek(0)
@@ -96,7 +96,7 @@ def run(mode, core=None):
     print(
         f"{mode:5} {seconds:6.1f} CPU s, {time.monotonic() - began:5.0f} s wall, "
         f"{seconds / least:.2f} times the floor, "
-        f"target accuracy {accuracies[-1][0]:.4f}  {printed[-1].strip() if mode != 'plain' else ''}",
+        f"target accuracy {accuracies[-1][0]:.4f}  {printed[-1].strip() if mode == 'hook' else ''}",
         flush=True,
     )
     return seconds, accuracies

@@ -31,7 +31,8 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 
 
 def as_text(document: Document) -> str:
-    blocks = ["\n".join(min(_text_table(table), _text_table(_tight(table)), key=len)) for table in document.tables]
+    layouts = [min(_text_table(table), _text_table(_tight(table)), key=len) for table in document.tables]
+    blocks = ["\n".join(lines) for lines in layouts]
     notes = "\n".join(line for note in document.notes for line in _wrapped(note, "  "))
     return "\n\n".join(filter(None, [*blocks, notes])) + "\n"
 

@@ -40,7 +40,9 @@ def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
         for dataset, names in results.environments.items():
             rows = {a: [by_env[dataset, a, env] for env in range(len(names))] for a in algorithms}
             lines += _table(dataset, f"Dataset: {dataset}", title, names, rows, 20, tex)
-        rows = {a: [[np.mean(v) for v in by_trial[d, a].values()] for d in results.environments] for a in algorithms}
+        rows = {
+            a: [[float(np.mean(v)) for v in by_trial[d, a].values()] for d in results.environments] for a in algorithms
+        }
         lines += _table("Averages", "Averages", title, list(results.environments), rows, 25, tex)
     return "\n".join(lines + [r"\end{document}"] * tex) + "\n"
 

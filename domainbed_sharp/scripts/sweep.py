@@ -12,11 +12,12 @@ example:
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 from domainbed_sharp.scripts import flags
 from domainbed_sharp.scripts.main import main
 
-VALUED = {
+VALUED: dict[str, tuple[Any, str]] = {
     "spec": (Path, "a TOML file that describes the sweep; see docs/sweeps.md"),
     "data_dir": (str, "the folder that holds the datasets"),
     "output_dir": (str, "the sweep's folder"),

@@ -118,7 +118,7 @@ def expand(spec: Spec, engine: Engine, need_data: bool, strict: bool) -> tuple[l
 
 
 def _block(spec: Spec, engine: Engine, dataset: str, algorithm: str) -> Block:
-    merged = spec | {"hparams": {}, "grid": {}}
+    merged: Spec = spec | {"hparams": {}, "grid": {}}
     for scope in (
         spec,
         spec["dataset"].get(dataset, {}),

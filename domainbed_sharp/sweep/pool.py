@@ -150,6 +150,7 @@ def _work(task: Task, threads: int, report: int, lifeline: int) -> NoReturn:
     threading.Thread(target=follow_launcher, daemon=True).start()
     threadpool_limits(threads)
     torch.set_num_threads(threads)
+    outcome: tuple[Any, str | None]
     try:
         outcome = task(), None
     except Exception as error:
