@@ -87,7 +87,10 @@ def _hparam_problems(engine: Engine, args: Mapping[str, Any], hparams: dict[str,
 
 def unknown_hparams(engine: Engine, given: Mapping[str, Any], pairs: list[tuple[str, str]]) -> list[str]:
     """Messages for the names in `given` that none of the (algorithm, dataset) pairs has."""
-    known = ["backbone", "frozen_features", "freeze_bn", *(hparam.name for hparam in every_hparam())]
+    known = ["backbone", "frozen_features", *(hparam.name for hparam in every_hparam())]
+    # An older DomainBed lacks these switches, and always behaves as these values ask.
+    known += [name for name, old in (("freeze_bn", True), ("resnet50_augmix", False)) if given.get(name) is old]
+    known += ["freeze_bn"] if chosen_backbone(given) else []
     if all(name in known for name in given):
         return []
     for algorithm, dataset in pairs:
