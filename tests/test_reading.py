@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import ROOT, bound_row, level, rows, write_run
+from support import ROOT, bound_row, level, python, rows, write_run
 
 from domainbed_sharp import UserError, load_results
 
@@ -73,6 +73,31 @@ def test_a_lost_row_of_sharpness_is_not_averaged_around(folder):
     assert load_results(folder)["relative_flatness"].isna().tolist() == [True, False, False]
 
 
+@pytest.mark.parametrize("name", ["sharpness.jsonl", "bounds.jsonl"])
+def test_our_rows_without_a_step_are_named(folder, capsys, name):
+    (folder / name).write_text((folder / name).read_text().replace('"step": 200', '"step": "200"'))
+    assert len(load_results(folder)) == 3
+    assert f"{folder / name}: left out" in capsys.readouterr().err
+
+
+def test_a_mistyped_switch_is_not_read_as_off(folder, capsys):
+    (folder / "run.json").write_text('{"format": 1, "fast": "true"}')
+    assert set(load_results(folder)["engine"]) == {"unknown"}
+    assert "no valid `fast`" in capsys.readouterr().err
+
+
+def test_two_runs_in_one_folder_share_no_sharpness(folder, capsys):
+    path = folder / "results.jsonl"
+    path.write_text(path.read_text() + path.read_text().replace('"ERM"', '"IRM"'))
+    assert "relative_flatness" not in load_results(folder)
+    assert "none of the folder's sharpness" in capsys.readouterr().err
+
+
+def test_tables_are_utf8_under_an_ascii_locale(folder):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "±" in python("-m", "domainbed_sharp", "collect_results", "--input_dir", folder, env=ascii_only).stdout
+
+
 def test_strays_unfinished_runs_and_unknown_names(folder, tmp_path, capsys):
     write_run(tmp_path / "busy", STEPS, done=False, trial_seed=1)
     write_run(tmp_path / "mine", {0: level(0.3, n_envs=2)}, dataset="Mine", algorithm="Ours")
@@ -113,7 +138,7 @@ def test_spelling_alone_separates_nothing_and_copies_count_once(tmp_path, capsys
 
 def test_a_newer_format_is_refused_by_name(folder):
     (folder / "run.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UserError, match=f"{folder} has format 2"):
+    with pytest.raises(UserError, match=f"{folder}/run.json has format 2"):
         load_results(folder.parent)
 
 

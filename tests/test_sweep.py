@@ -99,6 +99,30 @@ def test_a_spec_reads_the_same_from_windows(spec, tmp_path, encoding):
     assert read_spec(tmp_path / "other.toml") == read_spec(spec[1])
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("# nothing\n", "is empty"),
+        (SPEC.replace("steps = ", "steps =\u00a0"), "non-breaking"),
+        (f"```toml{SPEC}```", "Remove the ```"),
+        (SPEC.replace('"ERM"', "“ERM”"), "straight quotes"),
+    ],
+)
+def test_a_badly_saved_spec_is_refused_with_its_cause(spec, dbsharp, text, cause):
+    spec[1].write_text(text, encoding="utf-8")
+    assert cause in dbsharp("sweep", "launch", *spec, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [('"format": 2', "Upgrade"), ('"format": "1"', "valid `format`"), ('"format": 1, "jobs": 3', "valid `jobs`")],
+)
+def test_a_damaged_list_of_jobs_is_named(dbsharp, tmp_path, fields, cause):
+    (tmp_path / ".dbsharp").mkdir()
+    (tmp_path / ".dbsharp/sweep.json").write_text(f"{{{fields}}}")
+    assert cause in dbsharp("sweep", "status", "--output_dir", tmp_path, status=2).err
+
+
 def test_multi_gpu_needs_a_gpu_and_gives_each_slot_its_own(spec, dbsharp, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     assert "no GPU" in dbsharp("sweep", "launch", *spec, "--command_launcher", "multi_gpu", status=2).err

@@ -11,10 +11,35 @@ from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.files import Row
 
 FORMAT = 1
+# The fields of run.json that are read back.
+DESCRIPTION_KINDS: dict[str, Any] = {
+    **dict.fromkeys(["engine", "stage", "error"], str),
+    **dict.fromkeys(["job", "hook", "clean_hook"], dict),
+    **dict.fromkeys(["environments", "fork_flags"], list),
+    "fast": bool,
+    "started": int | float,
+}
 
 
 class NewerFormat(UserError):
     """A folder that a later release wrote."""
+
+
+def read_versioned(path: Path, kinds: dict[str, Any]) -> Row:
+    """A JSON file of ours, whose fields must be null or of their `kinds`. Nothing if there is no file."""
+    if not path.exists():
+        return {}
+    fields = files.read_json(path)
+    version = fields.get("format")
+    if type(version) is int and version > FORMAT:
+        raise NewerFormat(
+            f"{path} has format {version}, and this release reads up to format {FORMAT}. Upgrade domainbed_sharp."
+        )
+    invalid = ["format"] * (type(version) is not int or version < 1)
+    invalid += [name for name, kind in kinds.items() if not isinstance(fields.get(name), kind | None)]
+    if invalid:
+        raise UserError(f"{path} has no valid `{invalid[0]}`. Restore the file, or move it away.")
+    return fields
 
 
 class RunFolder:
@@ -38,18 +63,7 @@ class RunFolder:
 
     def read_description(self) -> Row:
         """run.json, or nothing for a run that the plugin has not touched."""
-        if not self.description.exists():
-            return {}
-        description = files.read_json(self.description)
-        version = description.get("format")
-        if type(version) is not int or version < 1:
-            raise UserError(f"{self.description} has no valid `format`. Restore the file, or move it away.")
-        if version > FORMAT:
-            raise NewerFormat(
-                f"{self.path} has format {version}, and this release reads up to format {FORMAT}. "
-                "Upgrade domainbed_sharp."
-            )
-        return description
+        return read_versioned(self.description, DESCRIPTION_KINDS)
 
     def describe(self, **fields: Any) -> None:
         """Add or replace fields of run.json."""

@@ -11,7 +11,8 @@ from domainbed_sharp.errors import UserError, unknown, warn
 from domainbed_sharp.records.folder import RunFolder, find_runs
 from domainbed_sharp.results import labels
 from domainbed_sharp.results.known import algorithm_rank, dataset_rank
-from domainbed_sharp.results.runs import RunData, read_run
+from domainbed_sharp.results.run_data import RunData
+from domainbed_sharp.results.runs import read_run
 
 Directories = str | Path | Iterable[str | Path]
 OPTIONAL_COLUMNS = ("val_stderr", "other_env", "other_accuracy", "reason", "_measure_settings")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from domainbed_sharp.errors import warn
-from domainbed_sharp.results.runs import RunData
+from domainbed_sharp.results.run_data import RunData
 
 MODE = ("engine", "fast")
 

@@ -1,9 +1,7 @@
-"""One run folder as rows: DomainBed's intact records, joined by step to our measures and bounds."""
+"""The intact records of one run folder's results.jsonl, as rows."""
 
 import json
-import math
 from collections import defaultdict
-from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,25 +13,11 @@ from domainbed_sharp.records.files import Row, read_rows
 from domainbed_sharp.records.folder import NewerFormat, RunFolder
 from domainbed_sharp.records.job import PLACE_ARGS, TRAIN_DEFAULTS, parse_hparams
 from domainbed_sharp.results.known import ENVIRONMENTS
+from domainbed_sharp.results.measured import join_measured
+from domainbed_sharp.results.run_data import RunData, is_index, is_number
 
 # These arguments place a run in a table. Any other that differs between runs keeps them apart.
 PLACING = ("dataset", "algorithm", "test_envs", "trial_seed", "hparams_seed", "seed")
-NOT_MEASURES = ("step", "env", "split", "role", "n", "reason")
-BOUND_SETTINGS = ("delta", "n_cells", "partition", "partition_labels")
-MEASURE_SETTINGS = ("measure_samples", "measure_params")
-
-
-@dataclass
-class RunData:
-    path: str
-    args: Row
-    settings: Row  # what must agree for two runs to share a row of a table
-    environments: list[str]
-    finished: bool
-    n_records: int
-    rows: list[Row]  # one for each step and test environment
-    bounds: list[Row] = field(default_factory=list)
-    measures: dict[str, bool] = field(default_factory=dict)  # whether each was taken on a sample
 
 
 def read_run(folder: RunFolder, auto_lr: bool = False) -> list[RunData]:
@@ -47,31 +31,24 @@ def read_run(folder: RunFolder, auto_lr: bool = False) -> list[RunData]:
         description = {"engine": "unknown"}
     groups = _grouped(read_rows(folder.results, warn), folder.results, auto_lr)
     if len(groups) > 1:
-        warn(f"{folder.results} holds {len(groups)} runs with different arguments. They are kept apart.")
+        warn(
+            f"{folder.results} holds {len(groups)} runs with different arguments. They are kept apart, "
+            "and get none of the folder's sharpness or bounds."
+        )
     runs = [run for records in groups if (run := _run(folder, description, records, auto_lr))]
-    if len(runs) == 1:
-        for clean in (False, True):
-            _join_measures(runs[0], folder.rows_file("sharpness", clean), clean)
-            _join_bounds(runs[0], folder.rows_file("bounds", clean), clean, description)
+    if len(groups) == len(runs) == 1:
+        join_measured(runs[0], folder, description)
     return runs
-
-
-def _is_index(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**63
-
-
-def _is_number(value: Any) -> bool:
-    return (type(value) is float and math.isfinite(value)) or (type(value) is int and abs(value) < 2**63)
 
 
 def _valid_args(args: Any) -> bool:
     return (
         isinstance(args, dict)
         and all(isinstance(args.get(name), str) and args[name].isprintable() for name in ("dataset", "algorithm"))
-        and all(_is_index(args.get(name, 0)) for name in ("trial_seed", "hparams_seed"))
+        and all(is_index(args.get(name, 0)) for name in ("trial_seed", "hparams_seed"))
         and isinstance(args.get("test_envs"), list)
         and bool(args["test_envs"])
-        and all(map(_is_index, args["test_envs"]))
+        and all(map(is_index, args["test_envs"]))
     )
 
 
@@ -85,7 +62,7 @@ def _grouped(records: list[Row], path: Path, auto_lr: bool) -> list[list[Row]]:
             previous, key = args, None
             if _valid_args(args):
                 key = json.dumps({k: v for k, v in record["args"].items() if k not in ignored}, sort_keys=True)
-        if key and _is_index(record.get("step")):
+        if key and is_index(record.get("step")):
             groups[key].append(record)
         else:
             invalid += 1
@@ -105,7 +82,7 @@ def _run(folder: RunFolder, description: Row, records: list[Row], auto_lr: bool)
     by_step = {}
     lacking: dict[str, list[int]] = defaultdict(list)
     for record in records:
-        missing = next((key for key in keys if not (_is_number(record.get(key)) and 0 <= record[key] <= 1)), None)
+        missing = next((key for key in keys if not (is_number(record.get(key)) and 0 <= record[key] <= 1)), None)
         if missing or not sources:
             lacking[missing or "a source environment"].append(record["step"])
         else:
@@ -118,7 +95,7 @@ def _run(folder: RunFolder, description: Row, records: list[Row], auto_lr: bool)
     if not by_step:
         return None
     finished, steps = folder.done.exists(), sorted(by_step)
-    if finished and _is_index(args["steps"]) and steps[-1] < args["steps"] - 1:
+    if finished and is_index(args["steps"]) and steps[-1] < args["steps"] - 1:
         warn(f"{folder.results} has no record of its last step, so step {steps[-1]} stands in for it.")
 
     table = np.array([[by_step[step][key] for key in keys] for step in steps], dtype=float)
@@ -132,7 +109,7 @@ def _run(folder: RunFolder, description: Row, records: list[Row], auto_lr: bool)
                 row |= {"other_env": targets[1 - i], "other_accuracy": values[1 - i]}
             rows.append(common | row)
     names = description.get("environments") or ENVIRONMENTS.get(args["dataset"])
-    names = names if isinstance(names, list) and len(names) == n_envs else range(n_envs)
+    names = names if names and len(names) == n_envs else range(n_envs)
     settings = _settings(args, description)
     return RunData(str(folder.path), args, settings, [str(n) for n in names], finished, len(steps), rows)
 
@@ -145,62 +122,3 @@ def _settings(args: Row, description: Row) -> Row:
     except (UserError, TypeError):
         hparams = {"text": args["hparams"]}
     return settings | {f"hparams.{name}": value for name, value in hparams.items()}
-
-
-def _join_measures(run: RunData, path: Path, clean: bool) -> None:
-    """A run's measure is that of its pooled source in-splits: the mean over them, weighted by size."""
-    if not path.is_file():
-        return
-    suffix = "_clean" * clean
-    splits: dict[tuple[Any, str], dict[int, Row]] = defaultdict(dict)
-    for row in read_rows(path, warn):
-        if _is_index(row.get("step")) and _is_index(row.get("env")) and row.get("split") in ("in", "out"):
-            splits[row["step"], row["split"]][row["env"]] = row
-    sources = [env for env in range(len(run.environments)) if env not in run.args["test_envs"]]
-    for target in run.rows:
-        by_env = splits.get((target["step"], "in"), {})
-        pooled = [by_env.get(env, {}) for env in sources]
-        sizes = [row.get("n", 0) for row in pooled]
-        if not all(_is_index(size) and size for size in sizes):
-            continue
-        total = sum(sizes)
-        for name in pooled[0]:
-            if name in NOT_MEASURES or name.endswith(("_n", "_stderr")):
-                continue
-            run.measures[name + suffix] = f"{name}_n" in pooled[0]
-            try:
-                target[name + suffix] = sum(row[name] * n for row, n in zip(pooled, sizes, strict=True)) / total
-            except (KeyError, TypeError, OverflowError):
-                target["reason"] = str(next((row["reason"] for row in pooled if "reason" in row), "It is null."))
-        if not clean:
-            flatness = {env: row.get("relative_flatness") for env, row in by_env.items() if env < len(run.environments)}
-            target |= {f"env{env}_relative_flatness": v for env, v in flatness.items() if _is_number(v)}
-        held_out = [splits.get((target["step"], "out"), {}).get(env, {}).get("n") for env in sources]
-        if all(_is_index(n) and n for n in held_out):
-            variance = sum(p * (1 - p) / n for p, n in zip(target["_out"], held_out, strict=True))
-            target["val_stderr"] = math.sqrt(variance) / len(sources)
-
-
-def _join_bounds(run: RunData, path: Path, clean: bool, description: Row) -> None:
-    if not path.is_file():
-        return
-    hook = description.get("clean_hook" if clean else "hook")
-    hook = hook if isinstance(hook, dict) else {}
-    places = {(row["step"], row["test_env"]): row for row in run.rows}
-    for row in run.rows:
-        row["_measure_settings"] = repr([hook.get(name) for name in MEASURE_SETTINGS])
-    for row in read_rows(path, warn):
-        key = row.get("step"), row.get("env")
-        if row.get("loss") != "zero_one" or not isinstance(row.get("bound"), str) or not all(map(_is_index, key)):
-            continue
-        name, value = row["bound"] + "_clean" * clean, row.get("value")
-        if key not in places or name in places[key]:
-            continue
-        places[key][name] = value if _is_number(value) else math.nan
-        partitioned = row["bound"] in ("robust", "robust_sharpness")
-        run.bounds.append(
-            {"run": run.path, "step": key[0], "test_env": key[1], "bound": name, "value": places[key][name]}
-            | {text: str(row.get(text) or "") for text in ("status", "reads", "reason")}
-            | {"terms": row["terms"] if isinstance(row.get("terms"), dict) else {}}
-            | {"settings": repr([row.get("delta"), *(hook.get(s) for s in BOUND_SETTINGS if partitioned)])}
-        )

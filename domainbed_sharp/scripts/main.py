@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import os
 import sys
 from importlib import import_module
@@ -33,6 +34,9 @@ MENDS = {
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Tables hold ± and τ, which a cluster's locale may lack. A file gets UTF-8 whatever the locale.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     sys.exit(run(sys.argv[1:] if argv is None else argv))
 
 

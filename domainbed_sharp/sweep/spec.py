@@ -18,6 +18,7 @@ else:
     import tomli as tomllib
 
 MAX_SPEC_BYTES = 1_000_000
+ODD_SPACES = "[\u00a0\u2000-\u200d\u202f\u3000\ufeff]"  # which text copied from a web page brings
 
 Spec = dict[str, Any]
 Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for
@@ -106,10 +107,14 @@ def read_spec(path: Path) -> Spec:
         raise deep from None
     except ValueError as error:
         hint = " Use straight quotes, not curly ones." if re.search("[“”‘’]", text) else ""
+        hint += " Replace its non-breaking or invisible spaces with plain ones." * bool(re.search(ODD_SPACES, text))
+        hint += " Remove the ``` lines around it." if "```" in text else ""
         hint += " Write a path with backslashes in 'single quotes'." if "\\" in text else ""
         raise UserError(f"{path} is not valid TOML: {error}.{hint}") from None
     if too_deep(spec):
         raise deep
+    if not spec:
+        raise UserError(f"{path} is empty, which would run every algorithm on every dataset. See docs/sweeps.md.")
     return spec
 
 

@@ -11,10 +11,11 @@ import psutil
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files, locks
-from domainbed_sharp.records.folder import FORMAT, NewerFormat, RunFolder, find_runs
+from domainbed_sharp.records.folder import FORMAT, NewerFormat, RunFolder, find_runs, read_versioned
 
 # "unknown" is an unfinished folder of plain DomainBed's, which looks the same queued, running or crashed.
 STATES = ("waiting", "running", "done", "failed", "unknown")
+MANIFEST_KINDS = {"jobs": dict, "slurm": dict, "data_dirs": list, "engine": str, "fast": bool}
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,8 @@ class Sweep:
         self._manifest = self.private / "sweep.json"
 
     def manifest(self) -> dict[str, Any]:
-        found = files.read_json(self._manifest) if self._manifest.exists() else {}
-        if found.get("format", FORMAT) != FORMAT:
-            raise NewerFormat(f"{self._manifest} has format {found['format']}. Upgrade domainbed_sharp.")
-        return {"format": FORMAT, "jobs": {}, "slurm": {}} | found
+        found = read_versioned(self._manifest, MANIFEST_KINDS)
+        return {"format": FORMAT, "jobs": {}, "slurm": {}} | {k: v for k, v in found.items() if v is not None}
 
     @contextmanager
     def editing(self) -> Iterator[dict[str, Any]]:
