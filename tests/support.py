@@ -102,6 +102,26 @@ def image_tree(root, domains=("a", "b", "c"), classes=("cat", "dog"), count=3):
     return root
 
 
+def few_photographs(test_data, data_dir):
+    for domain in (test_data / "PACS").iterdir():
+        for name in ("dog", "house"):
+            (data_dir / "PACS" / domain.name / name).mkdir(parents=True)
+            for image in sorted((domain / name).iterdir())[:3]:
+                (data_dir / "PACS" / domain.name / name / image.name).symlink_to(image)
+
+
+def made_up_camelyon(data_dir):
+    root = data_dir / "camelyon17_v1.0"
+    lines = [",patient,node,x_coord,y_coord,tumor,slide,center,split"]
+    for index in range(30):
+        hospital, name = index // 6, f"patient_{index // 6:03}_node_0"
+        lines.append(f"{index},{hospital:03},0,{index},0,{index % 2},{hospital},{hospital},0")
+        (root / "patches" / name).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (96, 96), (8 * index, 0, 0)).save(root / "patches" / name / f"patch_{name}_x_{index}_y_0.png")
+    (root / "metadata.csv").write_text("\n".join(lines))
+    (root / "RELEASE_v1.0.txt").touch()
+
+
 def write_run(folder, steps, /, sharpness=None, bounds=(), description=None, done=True, **args):
     """A made-up run. `steps` maps a step to (in, out) accuracies by environment; `sharpness` to a value."""
     args = {"dataset": "PACS", "algorithm": "ERM", "test_envs": [0], "trial_seed": 0, "hparams_seed": 0} | args

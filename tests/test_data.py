@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import image_tree, rows
+from support import few_photographs, image_tree, made_up_camelyon, rows
 from torch.utils.data import Subset, TensorDataset
 
 from domainbed_sharp import UserError, load_model
@@ -114,11 +114,7 @@ def test_frozen_features_train_alike_with_and_without_a_full_cache(resnet18, dbs
 
 
 def test_a_timm_resnet_on_photographs(host, resnet18, test_data, dbsharp, tmp_path):
-    for domain in (test_data / "PACS").iterdir():
-        for name in ("dog", "house"):
-            (tmp_path / "PACS" / domain.name / name).mkdir(parents=True)
-            for image in sorted((domain / name).iterdir())[:3]:
-                (tmp_path / "PACS" / domain.name / name / image.name).symlink_to(image)
+    few_photographs(test_data, tmp_path)
     hparams = json.dumps({"backbone": resnet18, "batch_size": 2, "average_bn_batches": 1})
     flags = ["--dataset", "PACS", "--data_dir", tmp_path, "--algorithm", "ConvRSC+SAM+SWAD", "--fast", "--steps", 1]
     dbsharp("train", *flags, "--hparams", hparams, "--output_dir", tmp_path / "run")
@@ -127,15 +123,7 @@ def test_a_timm_resnet_on_photographs(host, resnet18, test_data, dbsharp, tmp_pa
 
 
 def test_wilds_camelyon_through_the_real_loader(host, dbsharp, tmp_path):
-    root = tmp_path / "camelyon17_v1.0"
-    lines = [",patient,node,x_coord,y_coord,tumor,slide,center,split"]
-    for index in range(30):
-        hospital, name = index // 6, f"patient_{index // 6:03}_node_0"
-        lines.append(f"{index},{hospital:03},0,{index},0,{index % 2},{hospital},{hospital},0")
-        (root / "patches" / name).mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (96, 96), (8 * index, 0, 0)).save(root / "patches" / name / f"patch_{name}_x_{index}_y_0.png")
-    (root / "metadata.csv").write_text("\n".join(lines))
-    (root / "RELEASE_v1.0.txt").touch()
+    made_up_camelyon(tmp_path)
     flags = ["--dataset", "WILDSCamelyon", "--data_dir", tmp_path, "--test_envs", 2, "--steps", 1, "--fast"]
     dbsharp("train", *flags, "--hparams", '{"backbone": "cnn", "batch_size": 2}', "--output_dir", tmp_path / "run")
     assert "1 runs measured" in dbsharp("measure", "--input_dir", tmp_path / "run", "--delta", 0.1).out
