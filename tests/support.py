@@ -6,9 +6,12 @@ import shutil
 import subprocess
 import sys
 import time
+import traceback
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
@@ -56,6 +59,17 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
+
+
+@contextmanager
+def skip_what_the_checkout_cannot_run():
+    """Some commits of DomainBed, such as 2ed9edf, lack imports that their algorithms need."""
+    try:
+        yield
+    except NameError as error:
+        if not traceback.extract_tb(error.__traceback__)[-1].filename.endswith("/domainbed/algorithms.py"):
+            raise
+        pytest.skip(f"this checkout's own algorithms.py is broken: {error}")
 
 
 def copy_checkout(checkout, destination):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import build, random_batches, same_state, trained
+from support import build, random_batches, same_state, skip_what_the_checkout_cannot_run, trained
 
 from domainbed_sharp import UserError
 from domainbed_sharp.algorithms import soundness
@@ -22,6 +22,7 @@ def with_dropout(host, name, **hparams):
 
 
 @pytest.mark.parametrize("base", sorted(soundness.SOUND))
+@skip_what_the_checkout_cannot_run()
 def test_rules_of_size_zero_are_the_base(host, base):
     if base == "RDM" or (base not in host.bases and base != "ConvRSC"):
         pytest.skip(f"{base} needs a GPU, or is not in this checkout")

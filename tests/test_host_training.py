@@ -6,7 +6,18 @@ import sys
 
 import pytest
 import torch
-from support import DEBUG, SMALL_MLP, accuracies, build, copy_checkout, python, rows, same_state, saved_weights
+from support import (
+    DEBUG,
+    SMALL_MLP,
+    accuracies,
+    build,
+    copy_checkout,
+    python,
+    rows,
+    same_state,
+    saved_weights,
+    skip_what_the_checkout_cannot_run,
+)
 
 from domainbed_sharp import load_model, sharpness
 from domainbed_sharp.data.environments import split_environments
@@ -54,6 +65,7 @@ def test_bit_identical_to_a_plain_run_and_measurable_afterwards(
 
 
 @pytest.mark.parametrize("name", [*_ALGORITHMS.split(), "Fish+SWA", "GroupDRO+SAM+SWAD", "ERMPlusPlus+SWAD", "ARM+SWA"])
+@skip_what_the_checkout_cannot_run()
 def test_every_algorithm_is_measured_and_restored(host, few_workers, dbsharp, tmp_path, monkeypatch, name):
     if name.split("+")[0] not in host.bases:
         pytest.skip(f"{name} is not in this checkout")
