@@ -67,6 +67,26 @@ def test_compare_by_hand(dbsharp, tmp_path):
     assert "Did you mean ERM" in dbsharp("compare", "--input_dir", tmp_path, "--baseline", "erm", status=2).err
 
 
+def test_uneven_searches_are_pointed_out(dbsharp, tmp_path):
+    for name, draw in (("ERM", 0), ("ERM", 1), ("SAM", 0)):
+        write_run(tmp_path / f"{name}{draw}", {0: level(0.5)}, algorithm=name, hparams_seed=draw)
+    sentence = "ERM has 2 draws of hyper-parameters and SAM has 1"
+    assert sentence in dbsharp("compare", "--input_dir", tmp_path).err
+    assert sentence in dbsharp("collect_results", "--input_dir", tmp_path).out
+    assert not dbsharp("compare", "--input_dir", tmp_path, "--selection", "last").err
+    write_run(tmp_path / "SAM1", {0: level(0.5)}, algorithm="SAM", hparams_seed=1)
+    assert not dbsharp("compare", "--input_dir", tmp_path).err
+
+
+def test_correlate_lists_environments_in_their_order(tmp_path):
+    for env in range(3):
+        for trial in range(3):
+            steps = {0: level(trial / 10, env=env)}
+            write_run(tmp_path / f"{9 - env}{trial}", steps, {0: 1.0 + trial}, test_envs=[env], trial_seed=trial)
+    table = correlate(load_results(tmp_path), ["relative_flatness"])
+    assert table.query("scope == 'group'")["test_env"].tolist() == ["A", "C", "P"]
+
+
 def test_compare_never_pairs_engines(tmp_path):
     write_run(tmp_path / "a", {0: level(0.5)})
     write_run(tmp_path / "b", {0: level(0.6)}, algorithm="SAM", description={"engine": "standalone"})

@@ -9,7 +9,7 @@ import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown, warn
 from domainbed_sharp.results.document import Document, Table, number
-from domainbed_sharp.results.selection import select
+from domainbed_sharp.results.selection import select, uneven_searches
 from domainbed_sharp.results.statistics import CONFIDENCE, holm, t_interval
 
 DEFAULT_METRICS = ("accuracy", "relative_flatness")
@@ -43,6 +43,8 @@ def compare(
             f"Under `{selection}` no other algorithm shares a dataset, engine, trial and test environment with "
             f"{baseline}. Add its runs with another --input_dir, or choose another --baseline or --selection."
         )
+    for sentence in uneven_searches(frame) if selection != "last" else ():
+        warn(sentence)
     table = pd.DataFrame(rows)
     table["p_holm"] = table.groupby("metric")["p"].transform(lambda p: holm(p.to_numpy()))
     table["verdict"] = [_verdict(row) for row in table.itertuples()]

@@ -59,6 +59,7 @@ def _metric_rows(runs: pd.DataFrame, metric: str) -> Iterator[dict[str, Any]]:
         return
     # One draw of seed and hyper-parameters recurs in every environment, so its runs are resampled together.
     runs = runs.assign(draw=runs.groupby(["trial_seed", "hparams_seed", _grid_points(runs)]).ngroup())
+    runs = runs.iloc[np.lexsort((runs["test_env"], pd.factorize(runs["family"])[0]))]
     counts = statistics.resamples(runs["draw"].nunique())
 
     def taus(group: pd.DataFrame) -> tuple[Any, Any]:

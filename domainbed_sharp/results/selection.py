@@ -91,6 +91,19 @@ RULES = {
 }
 
 
+def uneven_searches(frame: pd.DataFrame) -> list[str]:
+    """A sentence for each dataset on which the rules choose among more draws for one algorithm than for another."""
+    sentences = []
+    for dataset, runs in single(frame).groupby("dataset", sort=False):
+        draws = runs.groupby("algorithm", sort=False)["hparams_seed"].nunique()
+        if draws.nunique() > 1:
+            sentences.append(
+                f"On {dataset}, {draws.idxmax()} has {draws.max()} draws of hyper-parameters and {draws.idxmin()} "
+                f"has {draws.min()}, which can bias their comparison. Give each the same --n_hparams."
+            )
+    return sentences
+
+
 def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
     """The rows of `load_results` that `rule` chooses, with their `regret`.
 

@@ -5,7 +5,7 @@ from string import ascii_lowercase
 
 from domainbed_sharp.results.document import Document, Section, Table, number
 from domainbed_sharp.results.frame import Results
-from domainbed_sharp.results.selection import RULES
+from domainbed_sharp.results.selection import RULES, uneven_searches
 from domainbed_sharp.results.summary import AVERAGE, Cell, Rows, across_datasets
 
 DEFAULT_METRICS = (
@@ -116,7 +116,7 @@ def _method_notes(results: Results, summaries: dict[str, Rows]) -> list[str]:
 
 def _run_notes(results: Results) -> list[str]:
     frame = results.checkpoints
-    notes = []
+    notes = uneven_searches(frame)
     if any(dataset.startswith("WILDS") for dataset in results.environments):
         notes.append("WILDS figures follow DomainBed's protocol, and are not those of the WILDS leaderboard.")
     if not frame["finished"].all():
