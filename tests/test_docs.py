@@ -1,11 +1,10 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-import runpy
 import shlex
 
 import pytest
-from support import ROOT, TINY, python, rows
+from support import ROOT, python, rows
 
 from domainbed_sharp import bounds
 from domainbed_sharp.scripts.main import COMMANDS, run
@@ -66,14 +65,6 @@ def test_the_example_extension(tmp_path):
     python("-m", "domainbed_sharp", *command_lines(blocks(page, "bash")[0])[0], cwd=tmp_path)
     assert rows(tmp_path / "train_output/results.jsonl")[0]["hparams"]["signsam_rho"] == 1e-4
     assert any(row.get("weight_norm", 0) > 0 for row in rows(tmp_path / "train_output/sharpness.jsonl"))
-
-
-def test_analysis_scripts(dbsharp, tmp_path, monkeypatch, capsys):
-    dbsharp("train", *TINY, "--bounds", "--output_dir", tmp_path / "run")
-    for name, more in (("sharpness_scatter", [str(tmp_path / "figure.pdf")]), ("selection_regret", [])):
-        monkeypatch.setattr("sys.argv", [name, str(tmp_path), *more])
-        runpy.run_path(str(ROOT / f"analysis/{name}.py"))
-    assert "oracle" in capsys.readouterr().out and (tmp_path / "figure.pdf").stat().st_size
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -6,7 +6,7 @@ from os import getenv
 from pathlib import Path
 
 import pytest
-from support import ROOT, accuracies, python, rows
+from support import accuracies, python, rows
 
 from domainbed_sharp import load_results
 from domainbed_sharp.engines.domainbed.host import import_host
@@ -192,12 +192,3 @@ def test_a_forks_launcher_gets_commands_that_run(checkout, host, dbsharp, tmp_pa
     assert len(received) == 3
     python("-c", "import os, sys; sys.exit(os.system(sys.argv[1]) != 0)", received[0])
     assert "2 waiting, 0 running, 1 done" in dbsharp("sweep", "status", "--output_dir", tmp_path / "a b").out
-
-
-@pytest.mark.parametrize(
-    ("name", "count"),
-    {"figure3": 96, "figure5": 18, "figure6": 240, "figure8": 288, "rsc_table_a1": 36, "flat_minima": 2970}.items(),
-)
-def test_shipped_specs(host, tmp_path, name, count):
-    _, jobs = commands.plan(read_spec(ROOT / f"sweeps/{name}.toml"), {"output_dir": str(tmp_path)}, need_data=False)
-    assert len(jobs) == count

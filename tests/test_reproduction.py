@@ -1,0 +1,74 @@
+"""The papers' specs run, and the manual's figures are those of the committed runs."""
+
+import json
+import runpy
+
+import pandas as pd
+import pytest
+from support import ROOT, TINY, few_photographs, level, made_up_camelyon, write_run
+
+from domainbed_sharp import load_results
+from domainbed_sharp.sweep import commands
+from domainbed_sharp.sweep.spec import read_spec
+
+
+@pytest.fixture
+def analysis(monkeypatch, capsys):
+    def run(name, *words):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", [name, *map(str, words)])
+        runpy.run_path(str(ROOT / f"analysis/{name}.py"))
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    {
+        "figure3": 96,
+        "figure5": 18,
+        "figure6": 240,
+        "figure8": 288,
+        "rsc_table_a1": 36,
+        "flat_minima": 2970,
+        "rotated_mnist": 144,
+        "pacs_features": 420,
+    }.items(),
+)
+def test_shipped_specs(host, tmp_path, name, count):
+    _, jobs = commands.plan(read_spec(ROOT / f"sweeps/{name}.toml"), {"output_dir": str(tmp_path)}, need_data=False)
+    assert len(jobs) == count
+
+
+@pytest.mark.parametrize(("name", "count"), [("figure5", 1), ("figure6", 1), ("rsc_table_a1", 3)])
+def test_the_gpu_specs_finish_at_a_tiny_size(host, resnet18, test_data, dbsharp, tmp_path, name, count):
+    few_photographs(test_data, tmp_path)
+    made_up_camelyon(tmp_path)
+    text = (ROOT / f"sweeps/{name}.toml").read_text()
+    (tmp_path / "spec.toml").write_text(text if "test_envs" in text else f"test_envs = [0]\n{text}")
+    tiny = ["--n_trials", 1, "--n_hparams", 1, "--steps", 1, "--bounds", "binomial", "--fast", "--jobs", 1]
+    tiny += ["--hparams", json.dumps({"backbone": resnet18, "batch_size": 2}), "--skip_confirmation"]
+    folders = ["--data_dir", tmp_path, "--output_dir", tmp_path / "out"]
+    dbsharp("sweep", "launch", "--spec", tmp_path / "spec.toml", *tiny, *folders)
+    runs = load_results(tmp_path / "out")
+    assert runs["algorithm"].nunique() == count and (runs["kappa"] > 0).all()
+
+
+def test_the_example_scripts(dbsharp, analysis, tmp_path):
+    dbsharp("train", *TINY, "--bounds", "--output_dir", tmp_path / "run")
+    analysis("sharpness_scatter", tmp_path, tmp_path / "figure.pdf")
+    assert (tmp_path / "figure.pdf").stat().st_size and "oracle" in analysis("selection_regret", tmp_path)
+
+
+def test_the_export_selects_among_the_draws_that_all_algorithms_have(analysis, tmp_path):
+    write_run(tmp_path / "a", {0: level(0.5, 0.8), 1: level(0.6, 0.7)})
+    write_run(tmp_path / "b", {0: level(0.1, 0.1), 1: level(0.9, 0.9)}, hparams_seed=1)
+    write_run(tmp_path / "c", {0: level(0.2, 0.2), 1: level(0.3, 0.3)}, algorithm="CORAL")
+    analysis("export_runs", tmp_path, tmp_path / "runs.csv")
+    runs = pd.read_csv(tmp_path / "runs.csv").fillna(-1)
+    assert runs[["algorithm", "accuracy", "iid_accuracy", "iid_regret"]].to_numpy().tolist() == [
+        ["ERM", 0.6, 0.5, 0.1],
+        ["ERM", 0.9, -1, -1],
+        ["CORAL", 0.3, 0.3, 0],
+    ]
