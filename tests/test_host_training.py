@@ -170,6 +170,15 @@ def test_fast_gives_domainbeds_pixels_and_repeats_itself(host, mnist, dbsharp, t
     assert json.loads((tmp_path / "a/run.json").read_text())["fast"] is True
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the fused kernel is for CPUs")
+@pytest.mark.parametrize("fast", [[], ["--fast"]])
+def test_only_fast_fuses_adam(host, few_workers, dbsharp, tmp_path, monkeypatch, fast):
+    steps, kernel = [], torch._fused_adam_
+    monkeypatch.setattr(torch, "_fused_adam_", lambda *args, **options: steps.append(kernel(*args, **options)))
+    dbsharp("train", *DEBUG, *fast, "--algorithm", "SAM", "--steps", 3, *SMALL_MLP, *QUICK, "--output_dir", tmp_path)
+    assert len(steps) == (3 if fast else 0)
+
+
 def test_fast_keeps_the_batches_of_a_model_that_depends_on_them(host, dbsharp, tmp_path, monkeypatch):
     sizes = []
 

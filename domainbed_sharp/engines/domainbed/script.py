@@ -14,6 +14,7 @@ from domainbed_sharp.data.environments import split_environments
 from domainbed_sharp.engines.domainbed.checkout import Checkout
 from domainbed_sharp.engines.domainbed.host import import_host, patched
 from domainbed_sharp.engines.domainbed.loaders import EvalLoader, train_loader
+from domainbed_sharp.engines.domainbed.optimizers import fused_adam
 from domainbed_sharp.engines.engine import Engine, check_split_sizes, default_device
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.hook import Hook
@@ -72,6 +73,8 @@ class Script:
         with ExitStack() as stack:
             for seam in seams:
                 stack.enter_context(patched(*seam))
+            if fast:
+                stack.enter_context(fused_adam())
             yield
 
     def _make_dataset(self, module: Any, name: str, root: str, test_envs: list[int], hparams: Any) -> Any:
