@@ -72,3 +72,10 @@ def test_the_export_selects_among_the_draws_that_all_algorithms_have(analysis, t
         ["ERM", 0.9, -1, -1],
         ["CORAL", 0.3, 0.3, 0],
     ]
+
+
+def test_the_manual_has_the_figures_of_the_committed_runs(analysis, tmp_path):
+    manual = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("reproduction", "bounds"))
+    figures = [line.rpartition(": ")[2] for line in analysis("real_claims", tmp_path / "figure.png").splitlines()]
+    assert len(figures) > 40 and [figure for figure in figures if figure not in manual] == []
+    assert (tmp_path / "figure.png").stat().st_size

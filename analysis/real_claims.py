@@ -1,0 +1,131 @@
+"""Print the real-data figures of docs/reproduction.md and docs/bounds.md, and draw the README's figure.
+
+python analysis/real_claims.py docs/sharpness.png
+
+It reads the CSVs beside it, which export_runs.py writes.
+"""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+from scipy import stats
+
+from domainbed_sharp.results import compare, correlate, plotting
+
+MEASURE = "relative_flatness"
+LABEL_FREE = ["disagreement", "atc", "worst_source", "pac_bayes", "zhao", "rsc", "robust_sharpness"]
+RULES = ["iid", "flat", "last", "loo", "oracle"]
+
+
+def read(dataset):
+    """A CSV, with the columns of `load_results` that are the same for all its runs."""
+    runs = pd.read_csv(Path(__file__).with_name(f"{dataset}.csv"))
+    runs = runs.sort_values("algorithm", key=lambda names: names.replace("ERM", ""), kind="stable")
+    runs = runs.assign(family=runs["algorithm"], algorithm_name=runs["algorithm"], run=runs.index)
+    return runs.assign(engine="domainbed", settings='{"engine": "domainbed"}', n_test_envs=1, last=True)
+
+
+def interval(mean, low, high, digits=2):
+    return f"{mean:+.{digits}f} [{low:+.{digits}f}, {high:+.{digits}f}]".replace("-", "−")
+
+
+def table(header, rows):
+    lines = [f"| {' | '.join(map(str, row))} |" for row in [header, *rows]]
+    print("", lines[0], "|---" * len(header) + "|", *lines[1:], sep="\n")
+
+
+def tau(runs, scope="within", prefix=""):
+    """With the bootstrap interval of `correlate`, or where the draws are too few, a t interval over environments."""
+
+    def found(part):
+        return correlate(part, [MEASURE]).query(f"scope == '{scope}'").iloc[0]
+
+    mean, low, high = found(runs)[[f"{prefix}tau", f"{prefix}low", f"{prefix}high"]]
+    if pd.isna(low):
+        taus = [found(own)[f"{prefix}tau"] for _, own in runs.groupby("test_env")]
+        low, high = stats.ttest_1samp(pd.Series(taus).dropna(), 0).confidence_interval()
+    return interval(mean, low, high)
+
+
+def claims(digits, erm_digits, erm_pacs):
+    middle = digits[digits["test_env"].between(1, 4)]
+    figure3 = middle[middle["algorithm"].isin(["ERM", "SWAD", "Mixup", "GroupDRO"])]
+    figure8 = digits[digits["algorithm"].isin(["ERM", "SWA", "GroupDRO", "CORAL"])]
+    print("Figure 3, pooled:", tau(figure3, "pooled"))
+    print("Figure 3, pooled, all algorithms and rotations:", tau(digits, "pooled"))
+    print("Figure 8, within:", tau(figure8))
+    for name, runs in (("Figure 8, ERM", erm_digits), ("Figure 6, ERM", erm_pacs)):
+        print(f"{name}:", tau(runs))
+        print(f"{name}, given validation:", tau(runs, prefix="partial_"))
+    print(f"Median training loss of ERM on PACS: {erm_pacs['loss'].median():.2f}")
+
+
+def algorithms(runs):
+    chosen = runs.dropna(subset="iid_accuracy").assign(accuracy=lambda rows: 100 * rows["iid_accuracy"])
+    gains = compare(chosen.assign(hparams_seed=0)).set_index("algorithm")
+    for name, own in chosen.groupby("algorithm", sort=False):
+        gain = ["", ""]
+        if name != "ERM":
+            gain = [interval(*gains.loc[name, ["difference", "low", "high"]], 1), f"{gains.loc[name, 'p_holm']:.3f}"]
+        flatness = runs.loc[(runs["algorithm"] == name) & (runs["hparams_seed"] == 0), MEASURE].mean()
+        yield [own["dataset"].iloc[0], name, f"{own['accuracy'].mean():.1f}", *gain, f"{flatness:.3g}"]
+
+
+def regret(runs):
+    for name, own in (("ERM", runs[runs["algorithm"] == "ERM"]), ("All", runs)):
+        regrets = [own[f"{rule}_regret"].dropna() for rule in RULES]
+        cells = [f"{100 * each.mean():.2f}" if len(each) == len(regrets[0]) else "not run" for each in regrets]
+        yield [own["dataset"].iloc[0], name, *cells]
+
+
+def coverage(runs, bound):
+    slack = (runs[bound] - (1 - runs["accuracy"])).dropna()
+    mean = f"{slack.mean():.3f}" if slack.mean() < 1 else f"{slack.mean():.3g}"
+    return [f"{(slack >= 0).sum()} of {len(slack)}", mean.replace("-", "−")]
+
+
+def by_environment(runs):
+    for _, own in runs.groupby("test_env"):
+        means = [1 - own["accuracy"].mean(), own["atc"].mean(), own["disagreement"].mean()]
+        where = [own["dataset"].iloc[0], own["test_env_name"].iloc[0]]
+        yield [*where, *(f"{mean:.3f}" for mean in means), coverage(own, "disagreement")[0]]
+
+
+def scatter(ax, runs, by, title):
+    # Environments differ in difficulty, so accuracy is taken relative to each one's mean.
+    centred = 100 * (runs["accuracy"] - runs.groupby("test_env")["accuracy"].transform("mean"))
+    for index, (name, own) in enumerate(runs.groupby(by, sort=False)):
+        ax.scatter(own[MEASURE], centred[own.index], s=14, label=name, linewidths=0, **plotting.series(index))
+    ax.set(xlabel="relative flatness (lower is flatter)", title=title)
+    plotting.log_axis(ax.xaxis, runs[MEASURE])
+    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=4, handletextpad=0, columnspacing=1)
+
+
+all_digits, pacs = read("RotatedMNIST"), read("PACS")
+digits = all_digits.query("trial_seed < 3")
+erm_pacs = pacs.query("algorithm == 'ERM'")
+
+claims(digits, all_digits.query("algorithm == 'ERM' and 1 <= test_env <= 4"), erm_pacs)
+for runs in (all_digits, pacs):
+    print(f"Least `robust` on {runs['dataset'].iloc[0]}: {runs['robust'].min():.2f}")
+table(
+    ["Dataset", "Algorithm", "Accuracy", "Gain over ERM", "Holm's p", f"`{MEASURE}`"],
+    [*algorithms(digits), *algorithms(pacs)],
+)
+table(["Dataset", "Algorithms", *(f"`{rule}`" for rule in RULES)], [*regret(digits), *regret(pacs)])
+table(
+    ["Bound", "Covers on RotatedMNIST", "Mean slack", "Covers on PACS", "Mean slack"],
+    [[f"`{bound}`", *coverage(all_digits, bound), *coverage(pacs, bound)] for bound in LABEL_FREE],
+)
+table(
+    ["Dataset", "Target", "Error", "`atc`", "`disagreement`", "It covers"],
+    [*by_environment(all_digits), *by_environment(pacs)],
+)
+
+with plotting.styled():
+    figure, (left, right) = plotting.panels(2, height=2.6, width=7)
+    scatter(left, digits.query("1 <= test_env <= 4"), "algorithm", "RotatedMNIST, 15° to 60° held out")
+    scatter(right, erm_pacs, "test_env_name", "PACS, ERM on frozen features")
+    left.set(ylabel="target accuracy, centred (points)")
+    figure.savefig(sys.argv[1], dpi=150)
