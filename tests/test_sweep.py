@@ -58,6 +58,13 @@ def test_a_spec_runs_once_and_its_grid_points_stay_apart(spec, dbsharp, tmp_path
     assert accuracies(folder) == expected
 
 
+def test_a_flag_chooses_part_of_a_spec(spec, dbsharp):
+    launch = partial(dbsharp, "sweep", "launch", *spec, "--command_launcher", "dummy")
+    assert launch("--algorithms", "ERM").out.splitlines() == launch().out.splitlines()[:1]
+    spec[1].write_text(SPEC.replace("algorithm.SAM", "algorithm.SMA"))
+    assert "'SMA'" in launch("--algorithms", "ERM", status=2).err
+
+
 def test_a_failure_is_shown_and_only_it_is_run_again(spec, dbsharp, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("domainbed_sharp.algorithms.sam.SAM.perturbation", lambda *args: 1 / 0)

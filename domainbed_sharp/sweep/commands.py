@@ -24,7 +24,7 @@ def plan(spec: Spec, flags: Spec, need_data: bool) -> tuple[Spec, list[Job]]:
     spec, problems = checked(spec)
     flags, flag_problems = checked({key: value for key, value in flags.items() if key != "hparams_text"})
     tables = {name: spec[name] | flags[name] for name in ("hook", "slurm", "dataset", "algorithm")}
-    spec = spec | flags | tables | {"flags": flags, "hparams_text": text}
+    spec = spec | flags | tables | {"file": spec, "flags": flags, "hparams_text": text}
     problems += flag_problems
     if "output_dir" not in spec:
         problems.append("Say where the runs go with --output_dir.")

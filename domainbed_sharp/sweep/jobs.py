@@ -84,7 +84,9 @@ def expand(spec: Spec, engine: Engine, need_data: bool, strict: bool) -> tuple[l
     datasets = list(dict.fromkeys(spec.get("datasets", engine.defaults()[0])))
     algorithms = list(dict.fromkeys(spec.get("algorithms", engine.defaults()[1])))
     problems = checks.settings_problems(HookSettings.from_dict(spec["hook"]))
-    for scope, names in (("dataset", datasets), ("algorithm", algorithms)):
+    for scope, chosen, every in zip(("dataset", "algorithm"), (datasets, algorithms), engine.defaults(), strict=True):
+        # A flag may choose part of a spec, which leaves the other parts' sections unused but not wrong.
+        names = list(dict.fromkeys([*chosen, *spec["file"].get(f"{scope}s", every)]))
         problems += [unknown(f"section [{scope}.NAME]", name, names) for name in spec[scope] if name not in names]
     problems += checks.caught(lambda: parse_hparams(spec.get("hparams_text")))
     blocks: list[Block] = []
