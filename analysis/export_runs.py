@@ -9,21 +9,20 @@ that the rule chooses, among the draws of hyper-parameters that every algorithm 
 import sys
 
 from domainbed_sharp import load_results
-from domainbed_sharp.results import select
+from domainbed_sharp.hook.bound_rows import BOUNDS
+from domainbed_sharp.results.selection import RULES, select
 
 RUN = ["dataset", "algorithm", "test_env", "test_env_name", "trial_seed", "hparams_seed", "step"]
 ACCURACIES = ["accuracy", "target_out_accuracy", "val_accuracy"]
 MEASURES = ["relative_flatness", "kappa", "loss", "entropy", "margin", "top_class_share", "reason"]
-WITH_LABELS = ["binomial", "robust_tight", "robust"]
-LABEL_FREE = ["disagreement", "atc", "worst_source", "pac_bayes", "zhao", "rsc", "robust_sharpness"]
 
 sweep, output = sys.argv[1:]
 frame = load_results(sweep)
 runs = frame.query("last and n_test_envs == 1").set_index("run")
-runs = runs.reindex(columns=[*RUN, *ACCURACIES, *MEASURES, *WITH_LABELS, *LABEL_FREE])
+runs = runs.reindex(columns=[*RUN, *ACCURACIES, *MEASURES, *BOUNDS])
 
 shared = frame[frame["hparams_seed"] <= frame.groupby("algorithm")["hparams_seed"].max().min()]
-for rule in ("iid", "flat", "last", "loo", "oracle"):
+for rule in RULES:
     runs = runs.join(select(shared, rule).set_index("run")[["accuracy", "regret"]].add_prefix(f"{rule}_"))
 
 order = runs.assign(rank=runs.groupby("algorithm", sort=False).ngroup())

@@ -9,19 +9,19 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from scipy import stats
 
 from domainbed_sharp.results import compare, correlate, plotting
+from domainbed_sharp.results.prediction import bound_coverage
+from domainbed_sharp.results.selection import RULES
+from domainbed_sharp.results.statistics import t_interval
 
 MEASURE = "relative_flatness"
 LABEL_FREE = ["disagreement", "atc", "worst_source", "pac_bayes", "zhao", "rsc", "robust_sharpness"]
-RULES = ["iid", "flat", "last", "loo", "oracle"]
 
 
 def read(dataset):
     """A CSV, with the columns of `load_results` that are the same for all its runs."""
     runs = pd.read_csv(Path(__file__).with_name(f"{dataset}.csv"))
-    runs = runs.sort_values("algorithm", key=lambda names: names.replace("ERM", ""), kind="stable")
     runs = runs.assign(family=runs["algorithm"], algorithm_name=runs["algorithm"], run=runs.index)
     return runs.assign(engine="domainbed", settings='{"engine": "domainbed"}', n_test_envs=1, last=True)
 
@@ -43,8 +43,7 @@ def tau(runs, scope="within", prefix=""):
 
     mean, low, high = found(runs)[[f"{prefix}tau", f"{prefix}low", f"{prefix}high"]]
     if pd.isna(low):
-        taus = [found(own)[f"{prefix}tau"] for _, own in runs.groupby("test_env")]
-        low, high = stats.ttest_1samp(pd.Series(taus).dropna(), 0).confidence_interval()
+        _, low, high, _ = t_interval([found(own)[f"{prefix}tau"] for _, own in runs.groupby("test_env")])
     return interval(mean, low, high)
 
 
@@ -80,9 +79,10 @@ def regret(runs):
 
 
 def coverage(runs, bound):
-    slack = (runs[bound] - (1 - runs["accuracy"])).dropna()
-    mean = f"{slack.mean():.3f}" if slack.mean() < 1 else f"{slack.mean():.3g}"
-    return [f"{(slack >= 0).sum()} of {len(slack)}", mean.replace("-", "−")]
+    values = runs[["run", "step", "test_env"]].assign(bound=bound, value=runs[bound], status="", reads="target_inputs")
+    found = bound_coverage(runs, values).iloc[0]
+    slack = f"{found.slack:.3f}" if found.slack < 1 else f"{found.slack:.3g}"
+    return [f"{found.coverage * found.n:.0f} of {found.n}", slack.replace("-", "−")]
 
 
 def by_environment(runs):

@@ -9,10 +9,12 @@ from pathlib import Path
 import pandas as pd
 from scipy import stats
 
+from domainbed_sharp.results.statistics import t_interval
+
 
 def show(title, values):
-    low, high = stats.ttest_1samp(values, 0).confidence_interval()
-    print(f"{title}: {values.mean():.3g} [{low:.3g}, {high:.3g}]")
+    mean, low, high, _ = t_interval(values.to_numpy())
+    print(f"{title}: {mean:.3g} [{low:.3g}, {high:.3g}]")
 
 
 def tau(table, x, y):
