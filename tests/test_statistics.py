@@ -136,6 +136,17 @@ def test_correlate_tells_within_from_pooled(simpson, dbsharp):
     )
 
 
+@pytest.mark.parametrize("trials", [3, 8])
+def test_an_interval_needs_eight_draws_of_every_algorithm_in_it(tmp_path, trials):
+    for name, count in (("ERM", 12), ("SAM", trials)):
+        for trial in range(count):
+            steps = {0: level(0.5 + trial * 7 % 12 / 100)}
+            write_run(tmp_path / f"{name}{trial}", steps, {0: 1.0 + trial}, algorithm=name, trial_seed=trial)
+    table = correlate(load_results(tmp_path), ["relative_flatness"]).set_index(["scope", "algorithm"])
+    assert table["tau"].notna().all() and len(table) == 4
+    assert table["low"].dropna().index.tolist() == ([("group", "ERM")] if trials < 8 else table.index.tolist())
+
+
 def test_granulated_tau_averages_the_axes_of_a_grid(tmp_path):
     for a in range(3):
         for b in range(2):

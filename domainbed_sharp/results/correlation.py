@@ -68,7 +68,8 @@ def _metric_rows(runs: pd.DataFrame, metric: str) -> Iterator[dict[str, Any]]:
         return xy, statistics.partial_kendall(xy, xz, yz)
 
     def row(groups: list[pd.DataFrame], values: list[tuple[Any, Any]]) -> dict[str, Any]:
-        enough = len({draw for group in groups for draw in group["draw"]}) >= MIN_DRAWS
+        # Many resamples lose an algorithm of few draws, which would pull the interval towards the others.
+        enough = all(group.groupby("family")["draw"].nunique().min() >= MIN_DRAWS for group in groups)
         result: dict[str, Any] = {"n": sum(map(len, groups))}
         for prefix, drawn in zip(("", "partial_"), zip(*values, strict=True), strict=True):
             found = statistics.bootstrap_interval(statistics.mean_of_defined(list(drawn)))

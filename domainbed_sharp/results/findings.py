@@ -42,7 +42,10 @@ def prediction_findings(prediction: Prediction) -> list[str]:
 def _flatness(row: dict) -> str:
     figure = f"(τ = {tau_text(row)}, {row['n']} runs)"
     if math.isnan(row["low"]):
-        return f"too few runs to say whether flatness predicts accuracy {figure}; it takes {MIN_DRAWS} trials or draws."
+        return (
+            f"too few runs to say whether flatness predicts accuracy {figure}; it takes {MIN_DRAWS} trials or draws "
+            "of each algorithm on each test environment."
+        )
     if row["low"] <= 0 <= row["high"]:
         return f"within an algorithm, flatness shows no clear link to target accuracy {figure}."
     same_side = row["partial_high"] < 0 if row["tau"] < 0 else row["partial_low"] > 0

@@ -99,7 +99,7 @@ def _notes(prediction: Prediction) -> list[str]:
         "together. Given validation holds source validation accuracy fixed. Pooled mixes the algorithms, and so "
         "mostly measures which algorithm it is.",
         f"A τ needs {MIN_RUNS} runs in a group. Its 95% bootstrap interval resamples draws of seed and "
-        f"hyper-parameters, and needs {MIN_DRAWS} of them.",
+        f"hyper-parameters, and needs {MIN_DRAWS} of them for each algorithm and test environment in it.",
     ]
     if (prediction.coverage["reads"] == "target_labels").any():
         notes.append(
