@@ -78,6 +78,13 @@ def regret(runs):
         yield [own["dataset"].iloc[0], name, *cells]
 
 
+def against_iid(runs, rule):
+    """The environments of a trial are not independent, so the interval is over trials."""
+    # Two rules may choose different runs, so each is averaged before they are subtracted.
+    trials = 100 * runs.groupby("trial_seed")[[f"{rule}_regret", "iid_regret"]].mean()
+    return interval(*t_interval((trials[f"{rule}_regret"] - trials["iid_regret"]).to_numpy())[:3])
+
+
 def coverage(runs, bound):
     values = runs[["run", "step", "test_env"]].assign(bound=bound, value=runs[bound], status="", reads="target_inputs")
     found = bound_coverage(runs, values).iloc[0]
@@ -107,8 +114,12 @@ digits = all_digits.query("trial_seed < 3")
 erm_pacs = pacs.query("algorithm == 'ERM'")
 
 claims(digits, all_digits.query("algorithm == 'ERM' and 1 <= test_env <= 4"), erm_pacs)
+print("Figure 6, within all algorithms:", tau(pacs))
 for runs in (all_digits, pacs):
     print(f"Least `robust` on {runs['dataset'].iloc[0]}: {runs['robust'].min():.2f}")
+for runs in (digits, pacs):
+    print(f"Regret of `flat` over `iid` on {runs['dataset'].iloc[0]}:", against_iid(runs, "flat"))
+    print("And of `loo`, for ERM:", against_iid(runs.query("algorithm == 'ERM'"), "loo"))
 table(
     ["Dataset", "Algorithm", "Accuracy", "Gain over ERM", "Holm's p", f"`{MEASURE}`"],
     [*algorithms(digits), *algorithms(pacs)],

@@ -1,6 +1,7 @@
 """The papers' specs run, and the manual's figures are those of the committed runs."""
 
 import json
+import re
 import runpy
 
 import pandas as pd
@@ -34,6 +35,7 @@ def analysis(monkeypatch, capsys):
         "flat_minima": 2970,
         "rotated_mnist": 144,
         "pacs_features": 420,
+        "leave_one_out": 213,
     }.items(),
 )
 def test_shipped_specs(host, tmp_path, name, count):
@@ -76,6 +78,16 @@ def test_the_export_selects_among_the_draws_that_all_algorithms_have(analysis, t
 
 def test_the_manual_has_the_figures_of_the_committed_runs(analysis, tmp_path):
     manual = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("reproduction", "bounds"))
-    figures = [line.rpartition(": ")[2] for line in analysis("real_claims", tmp_path / "figure.png").splitlines()]
+    printed = analysis("real_claims", tmp_path / "figure.png")
+    figures = [line.rpartition(": ")[2] for line in printed.splitlines()]
     assert len(figures) > 40 and [figure for figure in figures if figure not in manual] == []
+    headlines = re.findall(r"[−+][\d.]+ \[.*?\]|\d+ of \d+", (ROOT / "README.md").read_text())
+    assert headlines and [figure for figure in headlines if figure not in printed] == []
     assert (tmp_path / "figure.png").stat().st_size
+
+
+def test_the_paired_regret_is_the_difference_of_the_means(analysis, tmp_path):
+    runs = pd.read_csv(ROOT / "analysis/PACS.csv")
+    difference = 100 * (runs["flat_regret"].mean() - runs["iid_regret"].mean())
+    printed = analysis("real_claims", tmp_path / "figure.png").replace("−", "-")
+    assert f"Regret of `flat` over `iid` on PACS: {difference:+.2f} " in printed
