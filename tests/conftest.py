@@ -13,6 +13,15 @@ from domainbed_sharp.errors import UserError
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+NO_CHECKOUT = "needs a DomainBed checkout: run `dbsharp link PATH` or set DOMAINBED_PATH"
+collect_ignore = ["released"]
+
+
+def pytest_terminal_summary(terminalreporter):
+    """So that a green run without DomainBed is not taken for a full one."""
+    count = sum(NO_CHECKOUT in str(report.longrepr) for report in terminalreporter.stats.get("skipped", []))
+    terminalreporter.write_line(f"Host tests skipped for want of a DomainBed checkout: {count}", bold=True)
+
 
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
@@ -24,7 +33,7 @@ def checkout():
     try:
         return find_checkout()
     except UserError:
-        pytest.skip("needs a DomainBed checkout: run `dbsharp link PATH` or set DOMAINBED_PATH")
+        pytest.skip(NO_CHECKOUT)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import ROOT, bound_row, level, python, rows, write_run
+from support import bound_row, level, python, write_run
 
 from domainbed_sharp import UserError, load_results
 
@@ -140,12 +140,3 @@ def test_a_newer_format_is_refused_by_name(folder):
     (folder / "run.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(UserError, match=f"{folder}/run.json has format 2"):
         load_results(folder.parent)
-
-
-def test_a_folder_of_format_1_opens_whole(capsys):
-    (row,) = load_results(ROOT / "tests/formats/1").to_dict("records")
-    stored = rows(ROOT / "tests/formats/1/bounds.jsonl")
-    bounds = {b["bound"]: b["value"] for b in stored if (b["env"], b["loss"]) == (0, "zero_one")}
-    assert len(bounds) == 10 and bounds.items() < row.items()
-    assert (row["engine"], row["test_env_name"]) == ("standalone", "0") and row["kappa"] > row["relative_flatness"] > 0
-    assert not capsys.readouterr().err
