@@ -13,8 +13,8 @@ from backpack import backpack, extend
 from backpack.extensions import DiagHessian
 from pyhessian import hessian
 
+from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.data import RotatedMNIST5k
-from domainbed_sharp.engines import get_engine
 from domainbed_sharp.measures import last_layer
 
 warnings.simplefilter("ignore")
@@ -25,7 +25,7 @@ N = 46_667
 
 def trained_mlp():
     """The paper's MLP after 500 steps on the embedded digits, which are repeated to make up the number."""
-    engine, digits = get_engine("standalone"), RotatedMNIST5k(None, [0], {})
+    engine, digits = get_catalogue("standalone"), RotatedMNIST5k(None, [0], {})
     x, y = (torch.cat([env.tensors[part] for env in digits.datasets]) for part in (0, 1))
     model = engine.make_algorithm("ERM", (1, 28, 28), 10, 1, engine.registry_hparams("ERM", "RotatedMNIST5k", None))
     for rows in torch.randint(len(y), (500, 64)):

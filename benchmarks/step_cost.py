@@ -11,18 +11,18 @@ import torch
 from torch.utils.data import TensorDataset
 
 from domainbed_sharp.algorithms.composite import Composite
-from domainbed_sharp.algorithms.interface import Sources
+from domainbed_sharp.algorithms.interface import SourceDomains
+from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.data import RotatedMNIST5k
-from domainbed_sharp.data.loaders import Source, large_batch
-from domainbed_sharp.engines import get_engine
+from domainbed_sharp.data.splits import Split, large_batch
 
 STEPS, TURN, SHAPE = 1001, 10, (1, 28, 28)
 
 torch.set_num_threads(1)
-engine, digits = get_engine("standalone"), RotatedMNIST5k(None, [0], {})
-train = [Source(digits[env]) for env in range(1, 6)]
-held_out = [Source(TensorDataset(*digits[env][torch.arange(2333) % 833])) for env in range(1, 6)]
-sources = Sources(train, held_out, STEPS, 64, large_batch(SHAPE), 0, "cpu")
+engine, digits = get_catalogue("standalone"), RotatedMNIST5k(None, [0], {})
+train = [Split(digits[env]) for env in range(1, 6)]
+held_out = [Split(TensorDataset(*digits[env][torch.arange(2333) % 833])) for env in range(1, 6)]
+sources = SourceDomains(train, held_out, STEPS, 64, large_batch(SHAPE), 0, "cpu")
 
 algorithms = {}
 for name in ("ERM", "SAM", "ASAM", "GSAM", "SAGM", "FAM", "SWA", "SWAD"):

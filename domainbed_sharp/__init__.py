@@ -4,21 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "load_model", "load_results", "sharpness"]
+__all__ = ["UserError", "load_model", "load_results", "open_run", "sharpness"]
 
 # Resolved on first use, so that reading results never pays for importing torch.
 _HOMES = {
     "UserError": "errors",
-    "load_model": "engines.restore",
+    "load_model": "trained.model",
     "load_results": "results.frame",
+    "open_run": "trained.run",
     "sharpness": "measures.sharpness",
 }
 
 if TYPE_CHECKING:
-    from domainbed_sharp.engines.restore import load_model
     from domainbed_sharp.errors import UserError
     from domainbed_sharp.measures.sharpness import sharpness
     from domainbed_sharp.results.frame import load_results
+    from domainbed_sharp.trained.model import load_model
+    from domainbed_sharp.trained.run import open_run
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """How a user's mistake is reported."""
 
 import difflib
+import signal
 import sys
 from collections.abc import Iterable
 
@@ -11,6 +12,14 @@ class UserError(ValueError):
 
 class RunFailed(Exception):
     """A failure that is stored in the run's folder. Commands print it and exit with status 1."""
+
+
+class Stopped(BaseException):
+    """A signal ended the work, after it was saved where it can be. Commands exit with 128 plus its number."""
+
+    def __init__(self, number: int, outcome: str = "Finished runs are kept") -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {outcome}; the same command continues.")
+        self.number = number
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
@@ -38,7 +47,7 @@ def refuse(problems: Iterable[str], heading: str) -> None:
 
 def describe(error: BaseException) -> str:
     """An exception as the text that is stored with a failed run."""
-    if not isinstance(error, (UserError, RunFailed)):
+    if not isinstance(error, (UserError, RunFailed, Stopped)):
         return f"{type(error).__name__}: {error}"
     # A loader process wraps the message in its traceback.
     return str(error).rpartition(f"{__name__}.UserError: ")[2].strip()

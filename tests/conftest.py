@@ -1,13 +1,19 @@
 import gzip
 import os
+import signal
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-from domainbed_sharp.engines import get_engine
-from domainbed_sharp.engines.domainbed.checkout import find_checkout
+from domainbed_sharp.catalogues import get_catalogue
+from domainbed_sharp.catalogues.domainbed.checkout import find_checkout
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.sweep import pool
+from domainbed_sharp.train.progress import Display
 
 # The suite runs two processes side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -38,7 +44,7 @@ def checkout():
 
 @pytest.fixture(scope="session")
 def host(checkout):
-    return get_engine("domainbed")
+    return get_catalogue("domainbed")
 
 
 @pytest.fixture
@@ -75,6 +81,40 @@ def resnet18():
     except UserError:
         pytest.skip("needs timm's resnet18.a1_in1k from huggingface.co")
     return "timm:resnet18.a1_in1k"
+
+
+@pytest.fixture
+def in_workers(monkeypatch):
+    """A dict of patches, by dotted name, for the processes of the pool, which inherit nothing from a test."""
+    give, patches = pool._Worker.give, {}
+
+    def patched_task(task, patches):
+        with ExitStack() as stack:
+            for target, value in patches.items():
+                stack.enter_context(mock.patch(target, value))
+            return task()
+
+    monkeypatch.setattr(pool._Worker, "give", lambda worker, task: give(worker, partial(patched_task, task, patches)))
+    return patches
+
+
+@pytest.fixture
+def stopped(dbsharp, monkeypatch):
+    """Runs `train`, and sends it a signal once it has taken `steps` steps."""
+
+    def call(*words, steps, number=signal.SIGTERM):
+        step = Display.step
+
+        def stop(display, done, logged):
+            step(display, done, logged)
+            if done == steps:
+                signal.raise_signal(number)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Display, "step", stop)
+            return dbsharp("train", *words, status=128 + number)
+
+    return call
 
 
 @pytest.fixture

@@ -3,23 +3,27 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
 import traceback
 from contextlib import contextmanager
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
 from domainbed_sharp.algorithms.composite import Composite
-from domainbed_sharp.algorithms.interface import Sources
-from domainbed_sharp.data.loaders import Source
-from domainbed_sharp.measures.isolation import seed_everything
+from domainbed_sharp.algorithms.interface import SourceDomains
+from domainbed_sharp.data.splits import Split
+from domainbed_sharp.scripts.main import run
+from domainbed_sharp.state.isolation import seed_everything
 
 ROOT = Path(__file__).parent.parent
 TINY = ["--engine", "standalone", "--dataset", "RotatedMNIST5k", "--steps", "12", "--checkpoint_freq", "5"]
@@ -52,6 +56,48 @@ def python(*words, status=0, env=None, **options):
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), **options)
     assert done.returncode == status, done.stderr
     return done
+
+
+def forked(words):
+    """The command in a process of its own, without paying for the imports again."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            # The helper processes of multiprocessing belong to the test's process.
+            forkserver._forkserver.__init__()
+            resource_tracker._resource_tracker.__init__()
+            os._exit(run([str(word) for word in words]))
+        finally:
+            os._exit(99)
+    return psutil.Process(pid)
+
+
+def assert_same_run(a, b):
+    """In weights, records, sharpness and bounds, bit for bit."""
+
+    def records(folder):
+        found = rows(folder / "results.jsonl")
+        return json.dumps([row | {"step_time": 0, "args": row["args"] | {"output_dir": ""}} for row in found])
+
+    assert records(a) == records(b)
+    for name in ("sharpness.jsonl", "bounds.jsonl"):
+        assert rows(a / name) == rows(b / name)
+    for name in ("model.pkl", "model_best.pkl"):
+        assert same_state(saved_weights(a / name), saved_weights(b / name))
+
+
+def described(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def fork_with(checkout, destination, **additions):
+    """A copy of the checkout with text added to its modules, as the environment that selects it."""
+    copy_checkout(checkout, destination)
+    for name, text in additions.items():
+        with (destination / "domainbed" / f"{name}.py").open("a") as file:
+            file.write(text)
+    return {"DOMAINBED_PATH": str(destination)}
 
 
 def wait_until(condition, seconds=120):
@@ -93,8 +139,8 @@ def build(engine, name, n_steps=4, shape=(1, 8, 8), **hparams):
     with engine.building(hparams, pretrained=False):
         algorithm = engine.make_algorithm(name, shape, 3, 3, hparams)
     if isinstance(algorithm, Composite):
-        splits = [[Source(TensorDataset(*batch)) for batch in random_batches(s, size=12, shape=shape)] for s in (8, 9)]
-        algorithm.attach(Sources(*splits, n_steps, 6, 64, 0, "cpu"))
+        splits = [[Split(TensorDataset(*batch)) for batch in random_batches(s, size=12, shape=shape)] for s in (8, 9)]
+        algorithm.attach(SourceDomains(*splits, n_steps, 6, 64, 0, "cpu"))
     return algorithm
 
 

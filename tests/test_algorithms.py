@@ -14,9 +14,9 @@ from domainbed_sharp.algorithms.hparams import draw
 from domainbed_sharp.algorithms.interface import inputs_and_labels
 from domainbed_sharp.algorithms.recipe import AVERAGERS, BASES, STEP_RULES, Recipe
 from domainbed_sharp.algorithms.swad import SWAD
-from domainbed_sharp.engines import get_engine
+from domainbed_sharp.catalogues import get_catalogue
 
-ENGINE = get_engine("standalone")
+ENGINE = get_catalogue("standalone")
 EVERY = [*BASES, *STEP_RULES, *AVERAGERS, "ConvRSC+SAM+SWAD", "ConvRSC+FAM"]
 
 

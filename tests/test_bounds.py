@@ -8,7 +8,7 @@ from scipy.optimize import approx_fprime
 from scipy.special import softmax
 
 from domainbed_sharp import UserError, bounds
-from domainbed_sharp.bounds import concentration, critic, gibbs, muting, robustness
+from domainbed_sharp.bounds import concentration, disagreement_bound, pac_bayes_bound, robustness, rsc_bound
 
 
 def radius(k, n, delta):
@@ -151,11 +151,11 @@ def test_zhao_by_hand():
 
 def test_pac_bayes_by_hand_and_by_simulation():
     expected = 2 / (1 - math.exp(-2)) * (0.1 + (6 + math.log(40)) / 100 + 1) - 1
-    assert gibbs.disagreement_limit(0.1, 3, 100, 1, 0.05) == pytest.approx(expected)
+    assert pac_bayes_bound.disagreement_limit(0.1, 3, 100, 1, 0.05) == pytest.approx(expected)
     rng = np.random.default_rng(0)
     observed = np.abs(rng.binomial(200, 0.6, 2000) - rng.binomial(200, 0.2, 2000)) / 200
-    for alpha in gibbs.ALPHAS:
-        assert np.mean([gibbs.disagreement_limit(d, 0, 200, alpha, 0.05) >= 0.4 for d in observed]) >= 0.95
+    for alpha in pac_bayes_bound.ALPHAS:
+        assert np.mean([pac_bayes_bound.disagreement_limit(d, 0, 200, alpha, 0.05) >= 0.4 for d in observed]) >= 0.95
 
 
 def test_gibbs_rates_against_drawn_heads():
@@ -165,12 +165,12 @@ def test_gibbs_rates_against_drawn_heads():
     noise = 0.3 * rng.normal(size=(4000, 3, 5))
     drawn = (np.einsum("nm,dcm->dnc", features, weight + noise[..., :4]) + noise[:, None, :, 4]).argmax(2)
     expected = (drawn != labels).mean(), (drawn[::2] != drawn[1::2]).mean()
-    assert gibbs.gibbs_rates(features, weight, bias, labels)[gibbs.SIGMAS.index(0.3)] == pytest.approx(
-        expected, abs=0.015
-    )
+    assert pac_bayes_bound.gibbs_rates(features, weight, bias, labels)[
+        pac_bayes_bound.SIGMAS.index(0.3)
+    ] == pytest.approx(expected, abs=0.015)
     terms = (bound := bounds.pac_bayes(features, labels, features + 1, weight)).terms
     assert terms["kl"] == pytest.approx(np.square(weight).sum() / 2 / terms["sigma"] ** 2)
-    limit = gibbs.disagreement_limit(terms["shift"], terms["kl"], 50, terms["alpha"], 0.05 / 36)
+    limit = pac_bayes_bound.disagreement_limit(terms["shift"], terms["kl"], 50, terms["alpha"], 0.05 / 36)
     assert bound.value == pytest.approx(terms["source_loss"] + limit)
 
 
@@ -188,7 +188,7 @@ def test_muting_against_autograd():
     features, weight, labels = torch.rand(20, 49, requires_grad=True), torch.randn(4, 49), torch.arange(20) % 4
     (slopes,) = torch.autograd.grad((features @ weight.T)[range(20), labels].sum(), features)
     expected = features.detach().scatter(1, slopes.topk(17).indices, 0)
-    assert np.array_equal(muting.muted(features.detach().numpy(), labels.numpy(), weight.numpy()), expected)
+    assert np.array_equal(rsc_bound.muted(features.detach().numpy(), labels.numpy(), weight.numpy()), expected)
 
 
 def test_atc_by_hand():
@@ -205,13 +205,13 @@ def test_critic_gradient_and_loss():
     rng = np.random.default_rng(0)
     inputs, predicted = [rng.normal(size=(4, n)) for n in (7, 5)], [rng.integers(3, size=n) for n in (7, 5)]
     flat = rng.normal(size=12)
-    loss, gradient = critic.surrogate(flat, inputs, predicted, 2.0)
+    loss, gradient = disagreement_bound.surrogate(flat, inputs, predicted, 2.0)
     source, target = ((flat.reshape(3, 4) @ x).T for x in inputs)
     agree = np.mean([-math.log(softmax(z)[c]) for z, c in zip(source, predicted[0], strict=True)])
     avoid = np.mean([np.logaddexp(0, z[c] - np.delete(z, c).mean()) for z, c in zip(target, predicted[1], strict=True)])
     assert loss == pytest.approx(2 * agree + avoid)
     assert gradient == pytest.approx(
-        approx_fprime(flat, lambda f: critic.surrogate(f, inputs, predicted, 2.0)[0]), abs=1e-5
+        approx_fprime(flat, lambda f: disagreement_bound.surrogate(f, inputs, predicted, 2.0)[0]), abs=1e-5
     )
 
 
@@ -220,7 +220,7 @@ def test_discrepancy_limit_covers_and_beats_hoeffding():
     limits = []
     for _ in range(2000):
         kind = rng.choice(4, 1000, p=[0.85, 0.03, 0.08, 0.04])  # neither, wrong, disputed, both
-        limits.append(critic.discrepancy_limit(kind % 2 == 1, kind >= 2, rng.random(400) < 0.3, 0.05, 1))
+        limits.append(disagreement_bound.discrepancy_limit(kind % 2 == 1, kind >= 2, rng.random(400) < 0.3, 0.05, 1))
     truth = 0.07 + 0.3 - 0.12
     assert np.mean(np.array(limits) >= truth) >= 0.95
     assert np.mean(limits) - truth < math.sqrt((1000 + 4 * 400) * math.log(20) / (2 * 1000 * 400))

@@ -2,6 +2,7 @@ import json
 import os
 from functools import partial
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from domainbed_sharp import UserError, load_model
 from domainbed_sharp.data import Folders, RotatedMNIST5k, features
 from domainbed_sharp.data.backbones import Backbone
 from domainbed_sharp.data.digits import _digits, rotate
-from domainbed_sharp.data.loaders import Source
+from domainbed_sharp.data.splits import Split
 from domainbed_sharp.sweep import pool
 
 PLAIN = {"data_augmentation": False}
@@ -47,7 +48,7 @@ def test_loaders_agree_in_and_out_of_memory_and_balance_classes():
     data = TensorDataset(torch.arange(100.0)[:, None], (torch.arange(100) < 10).long())
     split = Subset(Subset(data, range(99, -1, -1)), range(0, 100, 2))
     state = torch.get_rng_state()
-    for source in (Source(split), Source(list(split), workers=1)):
+    for source in (Split(split), Split(list(split), workers=1)):
         assert torch.cat([x for x, _, _ in source.in_order(7, 0)]).flatten().tolist() == list(range(99, 0, -2))
         for weights, share in ((None, 0.1), (source.balancing_weights(), 0.5)):
             labels = torch.cat([y for _, y in islice(source.endless(200, 0, weights), 10)])
@@ -72,19 +73,24 @@ def test_folders_ignores_hidden_things_and_takes_any_case(tmp_path):
         Folders(str(root), [0], PLAIN)
 
 
-def test_features_are_cached_once_and_follow_the_images(tmp_path, monkeypatch):
+def test_features_are_cached_once_and_follow_the_images(tmp_path):
     def network(spec, shape):
         with (tmp_path / "builds").open("a") as log:
             log.write("x")
         return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
 
     def extract(spec="timm:a"):
-        dataset = features.FrozenFeatures(Folders(str(root), [0], PLAIN), spec, "cpu")
+        original = features._extract
+
+        def once(*args):
+            os.mkdir(tmp_path / args[2].stem)
+            original(*args)
+
+        with mock.patch.multiple(features, timm_network=network, _extract=once):
+            dataset = features.FrozenFeatures(Folders(str(root), [0], PLAIN), spec, "cpu")
         return [dataset[env].tensors[0].tolist() for env in range(3)]
 
-    root, original = image_tree(tmp_path / "data"), features._extract
-    monkeypatch.setattr(features, "timm_network", network)
-    monkeypatch.setattr(features, "_extract", lambda *args: (os.mkdir(tmp_path / args[2].stem), original(*args)))
+    root = image_tree(tmp_path / "data")
     outcomes = list(pool.run_all([partial(extract)] * 3, pool.slots(3), "test"))
     assert [error for _, _, error in outcomes] == [None] * 3  # a second extraction would fail in mkdir
     builds = (tmp_path / "builds").read_text()
@@ -140,5 +146,5 @@ def test_a_broken_image_is_named_without_a_traceback(dbsharp, tmp_path):
 
 
 def test_a_model_that_changes_its_input_spoils_no_later_pass():
-    source = Source(TensorDataset(torch.ones(5, 1), torch.zeros(5)))
+    source = Split(TensorDataset(torch.ones(5, 1), torch.zeros(5)))
     assert [sum(x.add_(1).sum() for x, _, _ in source.in_order(2, 0)) for _ in range(2)] == [10, 10]

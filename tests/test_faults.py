@@ -1,59 +1,19 @@
 """Killed runs, killed launchers, and two launchers at once."""
 
 import os
-import random
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
-from support import TINY, accuracies, rows, same_state, saved_weights, wait_until
+from support import TINY, accuracies, forked, rows, wait_until
 
-from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.scripts.main import run
 
 SWEEP = ["--engine", "standalone", "--datasets", "RotatedMNIST5k", "--algorithms", "ERM", "--single_test_envs"]
-SWEEP += ["--n_hparams", "1", "--n_trials", "1", "--steps", "60", "--bounds", "binomial", "--skip_confirmation"]
+SWEEP += ["--n_hparams", "1", "--n_trials", "1", "--steps", "150", "--bounds", "binomial", "--skip_confirmation"]
 SWEEP += ["--hparams", '{"batch_size": 8}', "--jobs", "2"]
-
-
-def forked(words):
-    """The command in a process of its own, without paying for the imports again."""
-    pid = os.fork()
-    if pid == 0:
-        try:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            os._exit(run([str(word) for word in words]))
-        finally:
-            os._exit(99)
-    return psutil.Process(pid)
-
-
-def test_a_run_killed_at_50_random_moments_is_mended(dbsharp, tmp_path):
-    command = ["train", *TINY, "--steps", 2, "--test_envs", 0, "--bounds", "binomial", "--output_dir"]
-    sound = tmp_path / "sound"
-    dbsharp(*command, tmp_path / "warm")
-    started = time.monotonic()
-    assert forked([*command, sound]).wait() == 0
-    duration, generator, unfinished = time.monotonic() - started, random.Random(0), 0
-    for index in range(50):
-        folder = tmp_path / str(index)
-        process = forked([*command, folder])
-        time.sleep(generator.uniform(0, duration))
-        process.kill()
-        process.wait()
-        if not (folder / "done").exists():
-            unfinished += 1
-            dbsharp(*command, folder)
-        assert RunFolder(folder).read_description()["stage"] == "complete"
-        assert accuracies(folder) == accuracies(sound)
-        assert all(rows(folder / name) == rows(sound / name) for name in ("sharpness.jsonl", "bounds.jsonl"))
-        assert all(
-            same_state(saved_weights(folder / n), saved_weights(sound / n)) for n in ("model.pkl", "model_best.pkl")
-        )
-    assert unfinished
 
 
 @pytest.fixture(scope="module")
@@ -77,28 +37,31 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize(
-    ("victim", "number"), [("launcher", signal.SIGINT), ("launcher", signal.SIGKILL), ("worker", signal.SIGKILL)]
+    ("victim", "number"), [("launcher", signal.SIGTERM), ("launcher", signal.SIGKILL), ("worker", signal.SIGKILL)]
 )
 def test_an_interrupted_sweep_leaves_nothing_behind_and_continues(undisturbed, dbsharp, tmp_path, victim, number):
     launcher = forked(["sweep", "launch", *SWEEP, "--output_dir", tmp_path])
     wait_until(lambda: len(list(tmp_path.glob("*/results.jsonl"))) > len(list(tmp_path.glob("*/done"))) > 0)
     launcher.suspend()
-    workers = launcher.children(recursive=True)
+    helpers = launcher.children()
+    workers = [worker for helper in helpers for worker in helper.children(recursive=True)]
     finished = {path: path.stat().st_mtime_ns for done in tmp_path.glob("*/done") for path in done.parent.glob("[!.]*")}
     for process in [launcher] if victim == "launcher" else workers:
         process.send_signal(number)
     launcher.resume()
-    assert launcher.wait() == (1 if victim == "worker" else 130 if number == signal.SIGINT else -number)
-    wait_until(lambda: all(map(is_gone, workers)), 10)
+    assert launcher.wait() == (1 if victim == "worker" else 143 if number == signal.SIGTERM else -number)
+    wait_until(lambda: all(map(is_gone, helpers + workers)), 10)
     assert len(outcome(tmp_path)) < 6
+    assert number != signal.SIGTERM or list(tmp_path.glob("*/state.pt"))
     dbsharp("sweep", "launch", *SWEEP, "--output_dir", tmp_path)
     assert outcome(tmp_path) == undisturbed
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
 
 
-def test_two_launchers_run_each_job_once(undisturbed, tmp_path, monkeypatch):
-    clear = RunFolder.clear_attempt
-    monkeypatch.setattr(RunFolder, "clear_attempt", lambda self: (os.mkdir(tmp_path / self.path.name), clear(self)))
+def test_two_launchers_run_each_job_once(undisturbed, tmp_path, in_workers):
+    in_workers["domainbed_sharp.records.folder.RunFolder.clear_attempt"] = lambda run: os.mkdir(
+        tmp_path / run.path.name
+    )
     launchers = [forked(["sweep", "launch", *SWEEP, "--output_dir", tmp_path / "out"]) for _ in range(2)]
     assert [launcher.wait() for launcher in launchers] == [0, 0]  # a second attempt would fail in mkdir
     assert outcome(tmp_path / "out") == undisturbed

@@ -14,7 +14,6 @@ from domainbed_sharp import UserError, load_model, load_results, sharpness
 from domainbed_sharp.algorithms.swad import SWAD
 from domainbed_sharp.data import RotatedMNIST5k
 from domainbed_sharp.data.environments import split_environments
-from domainbed_sharp.engines.standalone.erm import ERM
 from domainbed_sharp.hook.bound_rows import BOUNDS
 from domainbed_sharp.records.job import TRAIN_DEFAULTS
 from domainbed_sharp.scripts.main import run
@@ -121,19 +120,15 @@ def test_a_subsample_is_counted_at_its_true_size(dbsharp, tmp_path, monkeypatch)
     assert sizes["robust_tight"] == 3336 and 490 < sizes["robust"] <= 500
 
 
-@pytest.mark.parametrize(("edit", "reason"), [(lambda z: 2 * z, "no linear head"), (None, "diverged")])
-def test_nulls_come_with_a_reason(dbsharp, tmp_path, monkeypatch, edit, reason):
-    if edit:
-        predict = ERM.predict
-        monkeypatch.setattr(ERM, "predict", lambda self, x: edit(predict(self, x)))
-    dbsharp("train", *TINY, "--hparams", json.dumps({"lr": 0.001 if edit else 1e30}), "--output_dir", tmp_path)
+def test_a_diverged_model_gets_nulls_with_the_reason(dbsharp, tmp_path):
+    dbsharp("train", *TINY, "--hparams", '{"lr": 1e30}', "--output_dir", tmp_path)
     for name, column in (("sharpness.jsonl", "kappa"), ("bounds.jsonl", "value")):
         last = [row for row in rows(tmp_path / name) if row["step"] == 11]
-        assert last and all(row[column] is None and reason in row["reason"] for row in last)
-    assert reason in " ".join(dbsharp("collect_results", "--input_dir", tmp_path, "--selection", "last").out.split())
+        assert last and all(row[column] is None and "diverged" in row["reason"] for row in last)
+    assert "diverged" in dbsharp("collect_results", "--input_dir", tmp_path, "--selection", "last").out
 
 
-def test_further_measures_belong_to_their_step(finished, dbsharp, tmp_path, monkeypatch):
+def test_requested_measures_belong_to_their_step(finished, dbsharp, tmp_path, monkeypatch):
     monkeypatch.setattr("domainbed_sharp.measures.hessian.HessianTrace.probes", 12)
     flags = ["--measures", "hessian_trace", "--measure_samples", 700, "--measure_params", "classifier.weight"]
     dbsharp("train", *UNSTEADY, *flags, *QUICK, "--skip_model_save", "--output_dir", tmp_path)
@@ -241,7 +236,7 @@ def test_a_misspelt_hyper_parameter_is_pointed_out(dbsharp, tmp_path):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
-def test_a_disk_that_refuses_writes_damages_nothing(finished, dbsharp, tmp_path, monkeypatch, code):
+def test_a_disk_that_refuses_writes_damages_nothing(finished, dbsharp, tmp_path, monkeypatch, in_workers, code):
     def refuse(path, content):
         path.write_text("half")
         raise OSError(code, os.strerror(code))
@@ -249,6 +244,7 @@ def test_a_disk_that_refuses_writes_damages_nothing(finished, dbsharp, tmp_path,
     folder = shutil.copytree(finished, tmp_path / "run")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     monkeypatch.setattr("pathlib.Path.write_bytes", refuse)
+    in_workers["pathlib.Path.write_bytes"] = refuse
     assert os.strerror(code) in dbsharp("train", *TINY, "--output_dir", tmp_path / "new", status=2).err
     assert os.strerror(code) in dbsharp("measure", "--input_dir", folder, "--delta", 0.2, *QUICK, status=1).err
     printed = dbsharp("collect_results", "--input_dir", folder)

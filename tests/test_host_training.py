@@ -20,13 +20,14 @@ from support import (
 )
 
 from domainbed_sharp import load_model, sharpness
+from domainbed_sharp.catalogues.domainbed.checkout import Checkout
+from domainbed_sharp.catalogues.domainbed.host import import_host
 from domainbed_sharp.data.environments import split_environments
-from domainbed_sharp.engines.domainbed.checkout import Checkout
-from domainbed_sharp.engines.domainbed.host import import_host
 from domainbed_sharp.hook.hook import Hook
-from domainbed_sharp.measures.isolation import seed_everything
+from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import seed_hash
-from domainbed_sharp.results.known import _ALGORITHMS, ENVIRONMENTS
+from domainbed_sharp.results.domainbed_names import _ALGORITHMS, ENVIRONMENTS
+from domainbed_sharp.state.isolation import seed_everything
 
 # What a plain run needs to start without asking PyPI for the newest wilds.
 PLAIN = """
@@ -74,8 +75,8 @@ def test_every_algorithm_is_measured_and_restored(host, few_workers, dbsharp, tm
     if name in ("TRM", "RDM", "Fishr") and not torch.cuda.is_available():
         assert f"DomainBed's own {name}" in dbsharp("train", *flags, "--output_dir", tmp_path, status=2).err
         return
-    live, finish = [], Hook.finish
-    monkeypatch.setattr(Hook, "finish", lambda hook: (live.append(hook.run), finish(hook)))
+    live, finish = [], Hook.measure
+    monkeypatch.setattr(Hook, "measure", lambda hook: (live.append(hook.run), finish(hook))[1])
     dbsharp("train", *flags, "--output_dir", tmp_path)
 
     measured = rows(tmp_path / "sharpness.jsonl")
@@ -160,7 +161,7 @@ def test_seeds_splits_and_names_are_domainbeds(checkout, host):
 
 def test_fast_gives_domainbeds_pixels_and_repeats_itself(host, mnist, dbsharp, tmp_path):
     args = {"dataset": "RotatedMNIST", "data_dir": str(mnist), "test_envs": [0]}
-    plain, fast = ((seed_everything(0), host.make_dataset(args, {}, fast))[1] for fast in (False, True))
+    plain, fast = ((seed_everything(0), host.make_dataset(args, {}, Execution(fast=fast)))[1] for fast in (False, True))
     assert all(torch.equal(a.tensors[0], b.tensors[0]) for a, b in zip(plain, fast, strict=True))
     for name in "ab":
         dbsharp(
@@ -256,7 +257,7 @@ def test_a_seam_that_does_not_fit_is_named(checkout, tmp_path, old, new, seam):
 
 
 def test_link_and_doctor(checkout, host, dbsharp, tmp_path, monkeypatch):
-    monkeypatch.setattr("domainbed_sharp.engines.domainbed.checkout.link_file", lambda: tmp_path / "link.json")
+    monkeypatch.setattr("domainbed_sharp.catalogues.domainbed.checkout.link_file", lambda: tmp_path / "link.json")
     assert "not a DomainBed checkout" in dbsharp("link", tmp_path, status=2).err
     dbsharp("link", checkout.root / "domainbed")
     assert json.loads((tmp_path / "link.json").read_text()) == {"path": str(checkout.root)}

@@ -3,7 +3,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from domainbed_sharp.engines.domainbed.optimizers import fused_adam
+from domainbed_sharp.train.optimizers import fused_adam
 
 
 def stepped(context, transposed=False, **options):

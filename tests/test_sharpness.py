@@ -192,7 +192,7 @@ def dense_derivatives(model, names, x, y):
 
 
 @pytest.mark.parametrize("names", [["0.weight", "0.bias", "2.weight", "2.bias"], ["2.weight"]])
-def test_further_measures_against_dense_derivatives(names):
+def test_requested_measures_against_dense_derivatives(names):
     model, batches, x, y = small_problem()
     params = [model.get_parameter(name) for name in names]
     weights, gradient, hessian = dense_derivatives(model, names, x, y)

@@ -18,7 +18,7 @@ algorithms = ["ERM"]
 test_envs = [0, 1, 2, 3, 4]
 n_trials = 1
 n_hparams = 1
-steps = 150
+steps = 400
 command_launcher = "slurm"
 [hook]
 bounds = ["binomial"]
@@ -61,5 +61,6 @@ def test_arrays_are_split_capped_and_requeued(dbsharp, tmp_path):
         wait_until(drained, 400)
         assert "5 done" in dbsharp("sweep", "status", "--output_dir", out).out
         assert first.stat().st_mtime_ns == finished
+        assert sum("Resuming after" in log.read_text() for log in out.glob("*/err.txt")) == 1
     finally:
         subprocess.run(["scancel", *ids], capture_output=True)

@@ -9,7 +9,7 @@ import pytest
 from support import accuracies, python, rows
 
 from domainbed_sharp import load_results
-from domainbed_sharp.engines.domainbed.host import import_host
+from domainbed_sharp.catalogues.domainbed.host import import_host
 from domainbed_sharp.sweep import commands, pool
 from domainbed_sharp.sweep.spec import read_spec
 
@@ -65,10 +65,10 @@ def test_a_flag_chooses_part_of_a_spec(spec, dbsharp):
     assert "'SMA'" in launch("--algorithms", "ERM", status=2).err
 
 
-def test_a_failure_is_shown_and_only_it_is_run_again(spec, dbsharp, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("domainbed_sharp.algorithms.sam.SAM.perturbation", lambda *args: 1 / 0)
-        assert "ZeroDivisionError" in dbsharp("sweep", "launch", *spec, status=1).err
+def test_a_failure_is_shown_and_only_it_is_run_again(spec, dbsharp, in_workers):
+    in_workers["domainbed_sharp.algorithms.sam.SAM.perturbation"] = lambda *args: 1 / 0
+    assert "ZeroDivisionError" in dbsharp("sweep", "launch", *spec, status=1).err
+    in_workers.clear()
     status = dbsharp("sweep", "status", "--output_dir", spec[3], status=1).out
     assert "1 done, 2 failed" in status and status.count("division by zero") == 2
     (spec[3] / "figures").mkdir()

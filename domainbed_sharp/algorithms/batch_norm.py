@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from domainbed_sharp.algorithms.hparams import HParam
-from domainbed_sharp.measures.isolation import evaluating
+from domainbed_sharp.state.isolation import evaluating
 
 BN_BATCHES = HParam("average_bn_batches", 500, low=1)  # at the last step; a tenth of it before
 

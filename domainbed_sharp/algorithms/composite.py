@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_sharp.algorithms import batch_norm, soundness
-from domainbed_sharp.algorithms.interface import Minibatches, Sources, inputs_and_labels
+from domainbed_sharp.algorithms.interface import Minibatches, SourceDomains, inputs_and_labels
 from domainbed_sharp.algorithms.recipe import AVERAGERS, STEP_RULES, Recipe
-from domainbed_sharp.measures.isolation import assign_buffer, assign_weights, evaluating, forked_generators
+from domainbed_sharp.state.isolation import assign_buffer, assign_weights, evaluating, forked_generators
 
 
 class Composite(nn.Module):
     """Trains `base`, and predicts from the average once there is one.
 
     Its state dict is that of the predicting model, in the base's own form, so plain DomainBed can load it.
+    What training needs beyond that is in its attributes, which a snapshot saves.
     """
 
     def __init__(self, base: Any, recipe: Recipe, hparams: Mapping[str, Any]) -> None:
@@ -35,7 +36,7 @@ class Composite(nn.Module):
         self._stale = False
         self._averaging = False
 
-    def attach(self, sources: Sources) -> None:
+    def attach(self, sources: SourceDomains) -> None:
         """Hand over the source data, before the first update."""
         self._sources = sources
         if self._rule and self._recipe.base not in soundness.SOUND:
@@ -74,6 +75,9 @@ class Composite(nn.Module):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.predictor().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.predictor().load_state_dict(*args, **kwargs)
 
     def _load_average(self) -> None:
         average = self._averager.average()

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from domainbed_sharp.algorithms.hparams import HParam, uniform
 from domainbed_sharp.algorithms.interface import Minibatches, inputs_and_labels
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.measures.isolation import forked_generators, preserved_buffers, preserved_modes
+from domainbed_sharp.state.isolation import forked_generators, preserved_buffers, preserved_modes
 
 SMALL_CNN = 8  # convolutions at most; in a larger network the last two need not be its stages
 
@@ -22,7 +22,7 @@ SMALL_CNN = 8  # convolutions at most; in a larger network the last two need not
 class ConvRSC:
     """Mutes the cells or channels of a convolutional map that most support the true class (Huang et al., 2020).
 
-    Mixed into an engine's ERM. The mask stays only on the examples whose true-class probability it lowers
+    Mixed into a catalogue's ERM. The mask stays only on the examples whose true-class probability it lowers
     most, and the masked map is not rescaled.
     """
 
@@ -43,14 +43,14 @@ class ConvRSC:
 
         maps: list[Tensor] = []
         with _probing(self, layers[0]), _editing(layers, [partial(_tap, maps)] * len(layers)):
-            clean = self.predict(x)
-            grads = torch.autograd.grad(clean.gather(1, y[:, None]).sum(), maps)
+            unmasked = self.predict(x)
+            grads = torch.autograd.grad(unmasked.gather(1, y[:, None]).sum(), maps)
         share = self.hparams["rsc_f_drop_factor"]
         masks = [top_mask(z.detach(), g, spatial, share) for z, g in zip(maps, grads, strict=True)]
         with torch.no_grad(), _probing(self, layers[0]), _editing(layers, [mask.mul for mask in masks]):
             muted = self.predict(x)
 
-        losses, muted_losses = (F.cross_entropy(z.detach(), y, reduction="none") for z in (clean, muted))
+        losses, muted_losses = (F.cross_entropy(z.detach(), y, reduction="none") for z in (unmasked, muted))
         chosen = challenged((-losses).exp() - (-muted_losses).exp(), self.hparams["rsc_b_drop_factor"])
         with _editing(layers, [torch.where(chosen[:, None, None, None], mask, 1).mul for mask in masks]):
             loss = F.cross_entropy(self.predict(x), y)

@@ -18,7 +18,7 @@ from domainbed_sharp.algorithms.interface import (
 from domainbed_sharp.algorithms.soundness import update_owner
 from domainbed_sharp.measures import last_layer
 from domainbed_sharp.measures.head import HeadPass, HeadTap, NoHead
-from domainbed_sharp.measures.isolation import forked_generators, preserved_buffers
+from domainbed_sharp.state.isolation import forked_generators, preserved_buffers
 
 
 class _AddToLoss(torch.autograd.Function):

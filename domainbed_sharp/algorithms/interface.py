@@ -11,17 +11,17 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from domainbed_sharp.algorithms.hparams import HParam
-from domainbed_sharp.data.loaders import Source
+from domainbed_sharp.data.splits import Split
 
 Minibatches = list[tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
-class Sources:
+class SourceDomains:
     """The source environments of a run. No target data is reachable from here."""
 
-    train: Sequence[Source]
-    validation: Sequence[Source]
+    train: Sequence[Split]
+    validation: Sequence[Split]
     n_steps: int
     batch_size: int
     eval_batch_size: int

@@ -20,7 +20,7 @@ STEP_RULES: Registry[StepRule] = Registry(
     "step rule", "step_rules", StepRule, {"SAM": SAM, "ASAM": ASAM, "GSAM": GSAM, "SAGM": SAGM, "FAM": FAM}
 )
 AVERAGERS: Registry[Averager] = Registry("averager", "averagers", Averager, {"SWA": SWA, "SWAD": SWAD})
-# Bases of our own. Each is mixed into the engine's ERM, which gives it a network and an optimiser.
+# Bases of our own. Each is mixed into the catalogue's ERM, which gives it a network and an optimiser.
 BASES = {"ConvRSC": ConvRSC}
 
 
@@ -31,18 +31,18 @@ class Recipe:
     averager: str | None = None
 
     @classmethod
-    def parse(cls, name: str, engine_bases: Collection[str]) -> "Recipe":
-        """A name that the engine has itself means the engine's algorithm, so a fork's own SAM stays its own.
+    def parse(cls, name: str, catalogue_bases: Collection[str]) -> "Recipe":
+        """A name that the catalogue has itself means that algorithm, so a fork's own SAM stays its own.
 
         >>> Recipe.parse("SAM+SWAD", ["ERM"])
         Recipe(base='ERM', step_rule='SAM', averager='SWAD')
         """
         parts = name.split("+")
-        known = [*engine_bases, *BASES, *STEP_RULES, *AVERAGERS]
+        known = [*catalogue_bases, *BASES, *STEP_RULES, *AVERAGERS]
         for part in parts:
             if part and part not in known:
                 raise UserError(unknown("algorithm", part, known))
-        base = parts.pop(0) if parts[0] in engine_bases or parts[0] in BASES else "ERM"
+        base = parts.pop(0) if parts[0] in catalogue_bases or parts[0] in BASES else "ERM"
         step_rule = parts.pop(0) if parts and parts[0] in STEP_RULES else None
         averager = parts.pop(0) if parts and parts[0] in AVERAGERS else None
         if parts:
@@ -52,16 +52,16 @@ class Recipe:
             )
         return cls(base, step_rule, averager)
 
-    def base_class(self, engine_bases: Mapping[str, type]) -> type:
+    def base_class(self, catalogue_bases: Mapping[str, type]) -> type:
         """The class to build. Refuses a step rule on a base that it would be unsound for."""
-        if self.base not in engine_bases:
-            return type(self.base, (BASES[self.base], engine_bases["ERM"]), {})
-        reason = self.step_rule and soundness.unsound_reason(self.base, engine_bases[self.base])
+        if self.base not in catalogue_bases:
+            return type(self.base, (BASES[self.base], catalogue_bases["ERM"]), {})
+        reason = self.step_rule and soundness.unsound_reason(self.base, catalogue_bases[self.base])
         if reason:
             raise UserError(
                 f"{self.step_rule} cannot wrap {self.base}: {reason}. An averager can, as in {self.base}+SWAD."
             )
-        return engine_bases[self.base]
+        return catalogue_bases[self.base]
 
     def search_space(self) -> list[HParam]:
         """The hyper-parameters that we add to the base's."""

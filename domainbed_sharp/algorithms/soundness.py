@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from domainbed_sharp.algorithms.interface import Sources, before_step, stepped_parameters
+from domainbed_sharp.algorithms.interface import SourceDomains, before_step, stepped_parameters
 from domainbed_sharp.algorithms.two_pass import not_one_step
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.measures.isolation import forked_generators
+from domainbed_sharp.state.isolation import forked_generators
 
 SOUND = frozenset(
     {"ERM", "Mixup", "CORAL", "MMD", "SD", "IRM", "VREx", "IB_ERM", "IB_IRM", "EQRM", "RDM", "IGA", "CAD"}
@@ -39,7 +39,7 @@ def unsound_reason(name: str, base: type) -> str | None:
     return next((UNSOUND[ancestor] for ancestor in lineage if ancestor in UNSOUND), None)
 
 
-def check_one_step(name: str, base: Any, sources: Sources) -> None:
+def check_one_step(name: str, base: Any, sources: SourceDomains) -> None:
     """Train a copy of a fork's algorithm for a few updates, and count its optimiser steps."""
     trial = copy.deepcopy(base)
     steps: list[frozenset[int]] = []

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from domainbed_sharp.algorithms.averaging import Averager, Mean
 from domainbed_sharp.algorithms.hparams import HParam
-from domainbed_sharp.errors import warn
+from domainbed_sharp.records import warnings
 
 
 class SWAD(Averager):
@@ -47,7 +47,11 @@ class SWAD(Averager):
             segment, self._segment = self._segment, Mean()
             self.add_segment(segment, validation_loss())
             if last and self._threshold is None:
-                warn("SWAD found no valley: the validation loss never settled. It uses the last segment.")
+                warnings.give(
+                    "no_valley",
+                    "SWAD found no valley: the validation loss never settled, so it averages only the last segment.",
+                    "Train for more steps, or lower swad_n_converge.",
+                )
                 self._valley = segment
 
     def add_segment(self, segment: Mean, loss: float) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from domainbed_sharp.algorithms.interface import Minibatches, StepRule, before_step, stepped_parameters
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.measures.isolation import Buffers, assign_weights, forked_generators
+from domainbed_sharp.state.isolation import Buffers, assign_weights, forked_generators
 
 
 class _Interrupt(BaseException):
@@ -20,7 +20,7 @@ class TwoPassRule(StepRule):
     """With the gradient g at w and g′ at w + ε on the same batch, the optimiser receives a direction d at w.
 
     Both passes start from the same generators and buffers, so they share dropout masks and Mixup's draws.
-    The buffers that remain are the clean pass's. The logged loss is the perturbed pass's.
+    The buffers that remain are the unperturbed pass's. The logged loss is the perturbed pass's.
     """
 
     @abstractmethod
@@ -32,7 +32,7 @@ class TwoPassRule(StepRule):
         return perturbed_grads
 
     def update(self, base: Any, minibatches: Minibatches, unlabeled: Any) -> dict[str, float]:
-        params, grads, clean_buffers = _clean_pass(base, minibatches, unlabeled)
+        params, grads, first_buffers = _first_pass(base, minibatches, unlabeled)
         names = {param: name for name, param in base.named_parameters()}
         weights = [param.detach().clone() for param in params]
         skipped: list[bool] = []
@@ -41,7 +41,7 @@ class TwoPassRule(StepRule):
             if skipped:
                 raise UserError(not_one_step(type(base).__name__, "several"))
             assign_weights(params, weights)
-            clean_buffers.restore()
+            first_buffers.restore()
             second = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
             skipped.append(not norm(second).isfinite())
             for param in stepped_parameters(optimizer):
@@ -60,13 +60,13 @@ class TwoPassRule(StepRule):
         finally:
             if not skipped:
                 assign_weights(params, weights)
-                clean_buffers.restore()
+                first_buffers.restore()
         if not skipped:
             raise UserError(not_one_step(type(base).__name__, "no"))
         return {**logged, "plain_step": float(skipped[0])}
 
 
-def _clean_pass(base: Any, minibatches: Minibatches, unlabeled: Any) -> tuple[list[Tensor], list[Tensor], Buffers]:
+def _first_pass(base: Any, minibatches: Minibatches, unlabeled: Any) -> tuple[list[Tensor], list[Tensor], Buffers]:
     """Run `update()` as far as its step, take its gradients and buffers, and undo everything else."""
     params: list[Tensor] = []
 
@@ -83,7 +83,7 @@ def _clean_pass(base: Any, minibatches: Minibatches, unlabeled: Any) -> tuple[li
             base.update(minibatches, unlabeled)
         raise UserError(not_one_step(type(base).__name__, "no"))
     except _Interrupt:
-        clean_buffers = Buffers(base)
+        first_buffers = Buffers(base)
     finally:
         buffers.restore()
         vars(base).update(attributes)
@@ -92,7 +92,7 @@ def _clean_pass(base: Any, minibatches: Minibatches, unlabeled: Any) -> tuple[li
     grads: list[Any] = [param.grad for param in params]
     for param in params:
         param.grad = None
-    return params, grads, clean_buffers
+    return params, grads, first_buffers
 
 
 def not_one_step(base: str, count: str) -> str:

@@ -1,14 +1,14 @@
 """Bounds on a model's loss in a new domain, as plain functions of arrays."""
 
+from domainbed_sharp.bounds.atc_estimate import atc
 from domainbed_sharp.bounds.bound import Bound
 from domainbed_sharp.bounds.certificates import binomial, robust_tight, worst_source
-from domainbed_sharp.bounds.confidence import atc
-from domainbed_sharp.bounds.critic import disagreement
-from domainbed_sharp.bounds.divergence import zhao
-from domainbed_sharp.bounds.gibbs import pac_bayes
-from domainbed_sharp.bounds.muting import rsc
+from domainbed_sharp.bounds.disagreement_bound import disagreement
+from domainbed_sharp.bounds.pac_bayes_bound import pac_bayes
 from domainbed_sharp.bounds.partitions import kmeans_cells, projection_cells
 from domainbed_sharp.bounds.robustness import robust, robust_sharpness
+from domainbed_sharp.bounds.rsc_bound import rsc
+from domainbed_sharp.bounds.zhao_bound import zhao
 
 __all__ = [
     "Bound",

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 
 from domainbed_sharp.bounds.bound import Bound, check_delta
 from domainbed_sharp.bounds.concentration import mean_upper, multinomial_radius
-from domainbed_sharp.measures.losses import Tally
+from domainbed_sharp.bounds.definition import Needs, defines
+from domainbed_sharp.bounds.evidence import Evidence
+from domainbed_sharp.measures.losses import LOSSES, Tally
 
 BINOMIAL = ROBUST_TIGHT = Bound("certificate", "target_labels")
 WORST_SOURCE = Bound("conditional", "source", "The target is a mixture of the source environments.")
@@ -78,3 +80,24 @@ def robust_tight(
     details = {"d": distance, "epsilon": source.level_width, "K": n_cells}
     sizes = {"n_source": source.n, "n_target": target.n}
     return ROBUST_TIGHT.of(sum(parts.values()), parts | details | sizes, ceiling)
+
+
+@defines(BINOMIAL, losses=LOSSES, on_sources=True)
+def binomial_of_run(e: Evidence, env: int, loss: str) -> Bound:
+    """Confidence limit of the loss on the target, and on each source's out-split."""
+    if env in e.targets:
+        return binomial(e.tally([env], "in", loss), delta=e.delta)
+    return binomial(e.tally([env], "out", loss), delta=e.delta, candidates=e.candidates)
+
+
+@defines(ROBUST_TIGHT, losses=LOSSES)
+def robust_tight_of_run(e: Evidence, env: int, loss: str) -> Bound:
+    """The robust bound on levels of the loss, where ε is exact."""
+    return robust_tight(e.tally(e.sources, "in", loss), e.tally([env], "in", loss), delta=e.delta)
+
+
+@defines(WORST_SOURCE, Needs.HOLDOUT, LOSSES)
+def worst_source_of_run(e: Evidence, env: int, loss: str) -> Bound:
+    """The worst source environment's confidence limit."""
+    tallies = [e.tally([source], "out", loss) for source in e.sources]
+    return worst_source(tallies, delta=e.delta, candidates=e.candidates)

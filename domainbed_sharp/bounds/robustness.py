@@ -20,8 +20,10 @@ from domainbed_sharp.bounds.bound import (
     squared_norms,
 )
 from domainbed_sharp.bounds.concentration import multinomial_radius
+from domainbed_sharp.bounds.definition import Needs, defines
+from domainbed_sharp.bounds.evidence import Evidence
 from domainbed_sharp.measures import last_layer
-from domainbed_sharp.measures.losses import checked_losses, cross_entropy
+from domainbed_sharp.measures.losses import LOSSES, checked_losses, cross_entropy
 
 ROBUST = Bound("diagnostic", "target_labels")
 ROBUST_SHARPNESS = Bound("diagnostic", "target_inputs")
@@ -202,3 +204,18 @@ def _theorem_3_1(
     }
     details = {"d": distance, "epsilon": epsilon, "K": n_cells, "n_source": n_source, "n_target": n_target}
     return kind.of(sum(parts.values()), parts | details, ceiling)
+
+
+@defines(ROBUST, Needs.CELLS, LOSSES)
+def robust_of_run(e: Evidence, env: int, loss: str) -> Bound:
+    """Zou et al., Theorem 3.1."""
+    losses = e.losses(e.train, loss), e.losses(e.target(env), loss)
+    return robust(*losses, *e.cells(env), n_cells=e.n_cells, max_loss=e.ceiling(loss), delta=e.delta)
+
+
+@defines(ROBUST_SHARPNESS, Needs.CELLS | Needs.HEAD, LOSSES)
+def robust_sharpness_of_run(e: Evidence, env: int, loss: str) -> Bound:
+    """Theorem 3.1 with ε from sharpness (Theorem 3.4)."""
+    losses, cells = e.losses(e.train, loss), e.cells(env)
+    terms = e.once(sharpness_terms, e.train.features, e.train.labels, cells[0], *e.head)
+    return with_sharpness(terms, losses, cells, e.n_cells, e.ceiling(loss), e.delta)

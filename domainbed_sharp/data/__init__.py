@@ -1,4 +1,4 @@
-"""Datasets, backbones and loaders that both engines share."""
+"""Datasets, backbones and loaders that both catalogues share."""
 
 from domainbed_sharp.data.digits import RotatedMNIST5k
 from domainbed_sharp.data.environments import Environments

@@ -14,7 +14,7 @@ MLP_WIDTH = 256
 
 
 def chosen_backbone(hparams: Mapping[str, Any]) -> str | None:
-    """The backbone that the hyper-parameters ask for, or None to leave the choice to the engine."""
+    """The backbone that the hyper-parameters ask for, or None to leave the choice to the catalogue."""
     return hparams.get("backbone") or ("mlp" if hparams.get("frozen_features") else None)
 
 

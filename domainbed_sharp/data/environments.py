@@ -1,7 +1,7 @@
 """A dataset of several environments, in the form that DomainBed's train loop takes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,7 +27,7 @@ class Environments:
     num_classes: int
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
-        """The signature with which the engines build a dataset."""
+        """The signature with which a catalogue builds a dataset."""
 
     @classmethod
     def environment_names(cls, root: str | None) -> list[str]:
@@ -40,22 +40,23 @@ class Environments:
         return len(self.datasets)
 
 
-def split_environments(dataset: Any, args: Mapping[str, Any]) -> dict[tuple[int, str], Subset]:
+def _cut(examples: Any, n: int, seed: int) -> tuple[Subset, Subset]:
+    order = np.random.RandomState(seed).permutation(len(examples)).tolist()
+    return Subset(examples, order[:n]), Subset(examples, order[n:])
+
+
+def split_environments(
+    dataset: Any, args: Mapping[str, Any], cut: Callable = _cut, seed_of: Callable = seed_hash
+) -> dict[tuple[int, str], Any]:
     """The splits that DomainBed makes, by (environment, split), in the order in which it evaluates them."""
-    parts: dict[str, dict[int, list[int]]] = {"in": {}, "out": {}, "uda": {}}
+    parts: dict[str, dict[int, Any]] = {"in": {}, "out": {}, "uda": {}}
     for env in range(len(dataset)):
-        seed = seed_hash(args["trial_seed"], env)
-        rest = np.random.RandomState(seed).permutation(len(dataset[env]))
-        out, rest = np.split(rest, [int(len(rest) * args["holdout_fraction"])])
+        seed = seed_of(args["trial_seed"], env)
+        out, rest = cut(dataset[env], int(len(dataset[env]) * args["holdout_fraction"]), seed)
         if env in args["test_envs"]:
             # Shuffled again even when no example goes to the uda split.
-            rest = rest[np.random.RandomState(seed).permutation(len(rest))]
-            uda, rest = np.split(rest, [int(len(rest) * args["uda_holdout_fraction"])])
+            uda, rest = cut(rest, int(len(rest) * args["uda_holdout_fraction"]), seed)
             if len(uda):
-                parts["uda"][env] = uda.tolist()
-        parts["in"][env], parts["out"][env] = rest.tolist(), out.tolist()
-    return {
-        (env, split): Subset(dataset[env], indices)
-        for split, by_env in parts.items()
-        for env, indices in by_env.items()
-    }
+                parts["uda"][env] = uda
+        parts["in"][env], parts["out"][env] = rest, out
+    return {(env, split): examples for split, by_env in parts.items() for env, examples in by_env.items()}

@@ -47,18 +47,22 @@ def _transform(augment: bool) -> Any:
     return transforms.Compose([*steps, transforms.ToTensor(), imagenet])
 
 
+def read_picture(path: str | Path) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            return image.convert("RGB")
+    except OSError as error:
+        raise UserError(f"Cannot read the image {path} ({error}). Replace or remove it.") from None
+
+
 class Images:
-    def __init__(self, samples: list[tuple[str, int]], augment: bool) -> None:
-        self.samples = samples
+    def __init__(self, samples: list[tuple[str, int]], classes: list[str], augment: bool) -> None:
+        self.samples, self.classes = samples, classes
         self.transform = _transform(augment)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
-        try:
-            with Image.open(path) as image:
-                return self.transform(image.convert("RGB")), label
-        except OSError as error:
-            raise UserError(f"Cannot read the image {path} ({error}). Replace or remove it.") from None
+        return self.transform(read_picture(path)), label
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -79,7 +83,8 @@ class Folders(Environments):
             samples = [(path, label) for label, folder in enumerate(classes) for path in _images(folder)]
             if not samples:
                 raise UserError(f"The domain {domain!r} in {root} has no images. Expected {LAYOUT}.")
-            self.datasets.append(Images(samples, hparams["data_augmentation"] and env not in test_envs))
+            augment = hparams["data_augmentation"] and env not in test_envs
+            self.datasets.append(Images(samples, [folder.name for folder in classes], augment))
         self.input_shape = (3, SIDE, SIDE)
         self.num_classes = len(classes)
 

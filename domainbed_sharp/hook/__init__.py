@@ -1,1 +1,1 @@
-"""Start, checkpoint, finish: what both engines call."""
+"""Start, checkpoint, finish: what both train loops call."""

@@ -1,15 +1,15 @@
 """Reading one checkpoint off the evaluation passes that the train loop makes anyway."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from domainbed_sharp.errors import describe
 from domainbed_sharp.hook.run import Key, Run
-from domainbed_sharp.measures.head import HeadTap, NoHead
-from domainbed_sharp.measures.isolation import evaluating
+from domainbed_sharp.measures.head import HeadTap, NoHead, logits_of
 from domainbed_sharp.measures.readout import Readout
 from domainbed_sharp.records.files import Row
 
@@ -32,7 +32,7 @@ class Evaluation:
         }
         self.readouts: dict[Key, Readout] = {}
         self.accuracies: dict[Key, float] = {}
-        self.failure: Exception | None = None
+        self.failure: str | None = None
 
     def _readout(self, key: Key) -> Readout:
         """A new readout. Splits that are pooled keep the same share of their examples."""
@@ -52,17 +52,9 @@ class Evaluation:
         self.failure = self.failure or listener.failure
         return self.accuracies[key]
 
-    def pass_over(self, key: Key) -> float:
-        """Evaluate a split with a pass of our own."""
-        run = self._run
-
-        @torch.no_grad()
-        def accuracy(model: Any, batches: Iterable[tuple[Tensor, Tensor]]) -> float:
-            with evaluating(run.algorithm):
-                right = sum((model.predict(x.to(run.device)).argmax(1).cpu() == y).sum() for x, y in batches)
-            return int(right) / len(run.splits[key])
-
-        return self.watch(key, run.splits[key].in_order(run.eval_batch_size, run.args["seed"]), accuracy)
+    def pass_over(self, key: Key, seed: int, accuracy: Accuracy) -> float:
+        """The same with batches of our own, whose augmentation `seed` draws."""
+        return self.watch(key, self._run.splits[key].in_order(self._run.eval_batch_size, seed), accuracy)
 
     def validation_accuracy(self) -> float:
         return float(np.mean([self.accuracies[env, "out"] for env in self._run.source_envs]))
@@ -88,7 +80,7 @@ class _Listener:
         self._readout = readout
         self._batches = batches
         self._tap = HeadTap(algorithm)
-        self.failure: Exception | None = None
+        self.failure: str | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._algorithm, name)
@@ -106,9 +98,11 @@ class _Listener:
             return predictions[0]
 
         def listen() -> None:
-            _, found = self._tap(predict)
+            prediction, found = self._tap(predict)
             if isinstance(found, NoHead):
-                self._readout.give_up(str(found))
+                self._readout.add_scores(logits_of(prediction), found, x, self._labels, self._positions)
+            elif self._readout.headless:
+                self._readout.add_scores(found.logits, NoHead(), x, self._labels, self._positions)
             else:
                 self._readout.add(found, x, self._labels, self._positions)
 
@@ -121,5 +115,6 @@ class _Listener:
         try:
             action()
         except Exception as error:
-            self.failure = self.failure or error
+            traceback.print_exc()
+            self.failure = self.failure or describe(error)
             self._readout.give_up(f"Measuring failed: {error}")

@@ -1,4 +1,4 @@
-"""What an engine tells the hook about a run."""
+"""What a train loop tells the hook about a run."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,11 +8,12 @@ import torch
 
 from domainbed_sharp.algorithms import soundness
 from domainbed_sharp.algorithms.composite import predictor_of
-from domainbed_sharp.algorithms.interface import Sources
+from domainbed_sharp.algorithms.interface import SourceDomains
 from domainbed_sharp.algorithms.recipe import Recipe
-from domainbed_sharp.data.loaders import EVAL_BATCH, Source, large_batch
-from domainbed_sharp.measures.isolation import evaluating, forked_generators, preserved_buffers
+from domainbed_sharp.data.splits import EVAL_BATCH, Split, large_batch
+from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.settings import HookSettings
+from domainbed_sharp.state.isolation import evaluating, forked_generators, preserved_buffers
 
 Key = tuple[int, str]  # an environment and "in", "out" or "uda"
 
@@ -25,9 +26,13 @@ class Run:
     recipe: Recipe
     algorithm: Any
     dataset: Any
-    splits: dict[Key, Source]
+    splits: dict[Key, Split]
     n_steps: int
-    device: str
+    execution: Execution
+
+    @property
+    def device(self) -> str:
+        return self.execution.device or "cpu"
 
     @property
     def targets(self) -> list[int]:
@@ -44,8 +49,8 @@ class Run:
             env = [other for other in self.splits if other[1] == "uda"].index(key)
         return f"env{env}_{split}_acc"
 
-    def sources(self) -> Sources:
-        return Sources(
+    def sources(self) -> SourceDomains:
+        return SourceDomains(
             train=[self.splits[env, "in"] for env in self.source_envs],
             validation=[self.splits[env, "out"] for env in self.source_envs],
             n_steps=self.n_steps,
@@ -78,7 +83,7 @@ class Run:
         with forked_generators(seed), evaluating(model), preserved_buffers(model):
             return model.predict(x.to(self.device))
 
-    def checkpoint(self, state: dict[str, Any]) -> dict[str, Any]:
+    def model_file(self, state: dict[str, Any]) -> dict[str, Any]:
         """`state` in the form of DomainBed's model.pkl."""
         return {
             "args": self.args,
@@ -87,4 +92,6 @@ class Run:
             "model_num_domains": len(self.source_envs),
             "model_hparams": self.hparams,
             "model_dict": state,
+            # Tells the loader whose ERM to build.
+            **({"engine": "standalone"} if self.execution.engine == "standalone" else {}),
         }

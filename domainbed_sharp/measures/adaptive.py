@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from domainbed_sharp.measures.isolation import assign_weights, preserved_weights
 from domainbed_sharp.measures.measure import Batches, Measure, mean_loss, with_stderr
+from domainbed_sharp.state.isolation import assign_weights, preserved_weights
 
 
 class AverageSharpness(Measure):
@@ -16,7 +16,7 @@ class AverageSharpness(Measure):
     pairs = 25
 
     def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> dict[str, float]:
-        clean = mean_loss(model, batches)
+        unperturbed = mean_loss(model, batches)
         rises = []
         with preserved_weights(params) as weights:
             for _ in range(self.pairs):
@@ -26,7 +26,7 @@ class AverageSharpness(Measure):
                 for sign in (1, -1):
                     assign_weights(params, [w + sign * d for w, d in zip(weights, noise, strict=True)])
                     total += mean_loss(model, batches)
-                rises.append(total / 2 - clean)
+                rises.append(total / 2 - unperturbed)
         return with_stderr(rises)
 
 
@@ -37,7 +37,7 @@ class WorstSharpness(Measure):
     steps = 20
 
     def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> float:
-        clean = worst = mean_loss(model, batches)
+        unperturbed = worst = mean_loss(model, batches)
         with preserved_weights(params) as weights:
             shares = [torch.zeros_like(w) for w in weights]  # δ / (ρ|w|), within ±1
             for step in range(self.steps):
@@ -50,4 +50,4 @@ class WorstSharpness(Measure):
                 moved = [w + self.rho * w.abs() * s for w, s in zip(weights, shares, strict=True)]
                 assign_weights(params, moved)
                 worst = max(worst, mean_loss(model, batches))
-        return worst - clean
+        return worst - unperturbed

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.state.isolation import uncompiled
 
 
 class NoHead(UserError):
@@ -48,7 +49,8 @@ class HeadTap:
 
         handles = [module.register_forward_hook(catch, with_kwargs=True) for module in self._watched]
         try:
-            prediction = predict()
+            with uncompiled():
+                prediction = predict()
         finally:
             for handle in handles:
                 handle.remove()
@@ -78,6 +80,15 @@ def logits_of(prediction: Any) -> Any:
     if isinstance(prediction, (tuple, list)) and prediction:
         return prediction[0]
     return getattr(prediction, "logits", prediction)
+
+
+def as_logits(scores: Tensor) -> Tensor:
+    """`scores`, or their logarithms if they are probabilities, as an ensemble's often are."""
+    half = scores.dtype in (torch.float16, torch.bfloat16)
+    scores = scores.flatten(1).float() if half else scores.flatten(1)
+    if scores.shape[1] > 1 and ((scores >= 0).all() & ((scores.sum(1) - 1).abs() < (0.02 if half else 1e-4)).all()):
+        return scores.clamp_min(1e-30).log()
+    return scores
 
 
 @torch.no_grad()

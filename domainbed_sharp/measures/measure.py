@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.measures.head import as_logits, logits_of
 
 Batches = list[tuple[Tensor, Tensor]]
 
@@ -37,7 +38,7 @@ class Predictor(nn.Module):
             torch.default_generator.manual_seed(0)
             if x.is_cuda:
                 torch.cuda.manual_seed(0)
-            return self.algorithm.predict(x)
+            return as_logits(logits_of(self.algorithm.predict(x)))
 
 
 def matching_parameters(algorithm: nn.Module, patterns: tuple[str, ...]) -> list[nn.Parameter]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.measures import last_layer
-from domainbed_sharp.measures.head import HeadPass
+from domainbed_sharp.measures.head import HeadPass, NoHead, as_logits
 from domainbed_sharp.measures.losses import LOSSES, Tally, bounded_losses, loss_ceiling
 
 FREE_MEASURES = {
@@ -22,6 +22,7 @@ FREE_MEASURES = {
     "margin": "mean lead of the true class's logit over the best other one",
     "top_class_share": "share of the class predicted most often; 1 means the model has collapsed",
 }
+DIVERGED = "The model diverged: its features or logits are not finite."
 CHUNK_ROWS = 2048  # small batches are gathered up to this, to spread the cost of each call
 
 
@@ -29,7 +30,7 @@ CHUNK_ROWS = 2048  # small batches are gathered up to this, to spread the cost o
 class Sample:
     """Examples of a split, in the split's own order whatever the order of evaluation."""
 
-    features: NDArray
+    features: NDArray  # without a linear head it has no columns
     logits: NDArray
     labels: NDArray
     projected: NDArray  # the inputs along three fixed random directions
@@ -46,6 +47,11 @@ def projection_matrix(dim: int) -> NDArray:
     return (matrix / matrix.sum(1, keepdims=True)).T.astype(np.float32)
 
 
+@lru_cache(maxsize=4)
+def _directions(dim: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(projection_matrix(dim)).to(device)
+
+
 class Readout:
     """Accumulates the batches of one split. `keep_bytes` per example of the split are spent on the sample.
 
@@ -58,6 +64,8 @@ class Readout:
         self.size = size
         self.n = 0
         self.reason: str | None = None  # why there is nothing to measure
+        self.headless: str | None = None  # why there are logits but no features
+        self.n_classes = 0
         self.tallies: dict[str, Tally] = {}
         self.sample: Sample | None = None
         self._keep_bytes = keep_bytes
@@ -72,10 +80,21 @@ class Readout:
             bias = found.head.bias
             self.bias = np.zeros(len(self.weight)) if bias is None else bias.detach().double().cpu().numpy()
         # Contiguous, so that a transformer's class token does not keep all the other tokens alive.
-        columns = [found.features.contiguous(), found.logits, labels]
+        self._add([found.features.contiguous(), found.logits, labels], x, positions)
+
+    def add_scores(self, scores: Tensor, why: NoHead, x: Tensor, labels: Tensor, positions: NDArray) -> None:
+        """The same for a predictor without a linear head. Its scores are logits, or else probabilities."""
+        if self.headless is None and (self._sums or self._pending):
+            return self.give_up("The model predicts through a linear head on some batches only.")
+        self.headless = str(why)
+        logits = as_logits(scores)
+        self._add([logits[:, :0], logits, labels], x, positions)
+
+    def _add(self, columns: list[Tensor], x: Tensor, positions: NDArray) -> None:
         if self._keep_bytes and self._projected is None:
             flat = x.flatten(1).float()
-            columns.append(flat @ torch.from_numpy(projection_matrix(flat.shape[1])).to(flat.device))
+            with torch.autocast(flat.device.type, enabled=False):
+                columns.append(flat @ _directions(flat.shape[1], flat.device))
         self._pending.append((columns, positions))
         self._pending_rows += len(positions)
         if self._pending_rows >= CHUNK_ROWS:
@@ -98,14 +117,14 @@ class Readout:
         features, logits, labels, *projected = (
             torch.cat(column).detach().cpu() for column in zip(*batches, strict=True)
         )
-        n_classes = logits.shape[1]
+        self.n_classes = n_classes = logits.shape[1]
         if n_classes < 2 or labels.ndim != 1 or labels.is_floating_point():
             return self.give_up("The hook needs one logit for each class and one class for each example.")
         if labels.min() < 0 or labels.max() >= n_classes:
             raise UserError(f"A label lies outside the model's {n_classes} classes.")
         curvature = last_layer.curvature_sum(features, logits)
         if not (curvature.isfinite().all() and logits.isfinite().all()):
-            return self.give_up("The model diverged: its features or logits are not finite.")
+            return self.give_up(DIVERGED)
 
         labels = labels.long()
         by_class = logits.T.double().contiguous()
@@ -143,12 +162,19 @@ class Readout:
     def measures(self) -> dict[str, Any]:
         """The split's part of a row of sharpness.jsonl."""
         if self.reason:
-            return {"n": self.size, **dict.fromkeys(FREE_MEASURES), "reason": self.reason}
-        curvature = self._sums["curvature"] / self.n
+            failed = {"reason": self.reason, "diverged": self.reason == DIVERGED}
+            return {"n": self.size, **dict.fromkeys(FREE_MEASURES), **failed}
+        last = {"relative_flatness": None, "kappa": None, "reason": self.headless} if self.headless else self._of_head()
         return {
             "n": self.n,
-            "relative_flatness": last_layer.relative_flatness(self.weight, curvature).item(),
-            "kappa": last_layer.kappa(self.weight, curvature).item(),
+            **last,
             **{name: self._sums[name].item() / self.n for name in ("loss", "entropy", "margin")},
             "top_class_share": self._sums["predicted"].max().item() / self.n,
+        }
+
+    def _of_head(self) -> dict[str, Any]:
+        curvature = self._sums["curvature"] / self.n
+        return {
+            "relative_flatness": last_layer.relative_flatness(self.weight, curvature).item(),
+            "kappa": last_layer.kappa(self.weight, curvature).item(),
         }

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.measures import last_layer
 from domainbed_sharp.measures.head import HeadTap, NoHead
-from domainbed_sharp.measures.isolation import evaluating, forked_generators, preserved_buffers
+from domainbed_sharp.state.isolation import evaluating, forked_generators, preserved_buffers
 
 
 @dataclass(frozen=True)

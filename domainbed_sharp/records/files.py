@@ -1,18 +1,19 @@
 """Reading text as people save it, and writing files so that a crash leaves the old one whole."""
 
-import codecs
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+import msgspec
 import orjson
 
 from domainbed_sharp.errors import UserError
 
-MAX_LINE = 1_000_000  # bytes; a record takes about 2,000
+MAX_LINE = 1_000_000  # characters; a record takes about 2,000
 MAX_NESTING = 32  # a record nests 3 deep
 
 Row = dict[str, Any]
@@ -38,7 +39,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+    write_bytes(path, json.dumps(msgspec.to_builtins(value), indent=1, allow_nan=False).encode() + b"\n")
 
 
 def encode_rows(rows: Iterable[Row]) -> bytes:
@@ -47,12 +48,10 @@ def encode_rows(rows: Iterable[Row]) -> bytes:
     return b"".join(orjson.dumps(row, option=options) for row in rows)
 
 
-def read_utf8(path: Path) -> bytes:
-    """The file as UTF-8 without a byte order mark, also where Windows saved it as UTF-16."""
-    raw = path.read_bytes()
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace").encode()
-    return raw.removeprefix(codecs.BOM_UTF8)
+def open_text(path: Path, errors: str = "replace") -> TextIO:
+    """The file as text, also where Windows saved it as UTF-16 or with a byte order mark."""
+    with path.open("rb") as file:
+        return path.open(encoding=json.detect_encoding(file.read(4)), errors=errors)
 
 
 def too_deep(value: Any, allowed: int = MAX_NESTING) -> bool:
@@ -62,7 +61,7 @@ def too_deep(value: Any, allowed: int = MAX_NESTING) -> bool:
     return allowed == 0 or any(too_deep(child, allowed - 1) for child in children)
 
 
-def parse_object(text: bytes | str) -> Row:
+def parse_object(text: str) -> Row:
     """One JSON object. NaN is accepted, since DomainBed writes it. Raises ValueError with the cause."""
     try:
         value = orjson.loads(text)
@@ -74,15 +73,15 @@ def parse_object(text: bytes | str) -> Row:
     if not isinstance(value, dict):
         raise ValueError("not an object in braces")
     # Counting brackets first spares the walk for every ordinary line.
-    brackets: Any = (b"{", b"[") if isinstance(text, bytes) else "{["
-    if text.count(brackets[0]) + text.count(brackets[1]) > MAX_NESTING and too_deep(value):
+    if text.count("{") + text.count("[") > MAX_NESTING and too_deep(value):
         raise ValueError(f"nested deeper than {MAX_NESTING} levels")
     return value
 
 
 def read_json(path: Path) -> Row:
     try:
-        return parse_object(read_utf8(path))
+        with open_text(path) as file:
+            return parse_object(file.read())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Restore the file, or move it away.") from None
 
@@ -91,10 +90,10 @@ def read_rows(path: Path, warn: Callable[[str], None]) -> list[Row]:
     """Every intact record of a JSON lines file. `warn` hears of each line that was left out."""
     rows = []
     broken = []
-    for number, line in enumerate(read_utf8(path).splitlines(), start=1):
+    for number, line in enumerate(_lines(path), start=1):
         try:
             if len(line) > MAX_LINE:
-                raise ValueError(f"longer than {MAX_LINE:,} bytes")
+                raise ValueError(f"longer than {MAX_LINE:,} characters")
             rows.append(parse_object(line))
         except ValueError as error:
             if not line.strip():
@@ -102,7 +101,7 @@ def read_rows(path: Path, warn: Callable[[str], None]) -> list[Row]:
             saved, whole = _salvage(line) if len(line) <= MAX_LINE else ([], False)
             rows.extend(saved)
             if not whole:
-                cut = isinstance(error, (json.JSONDecodeError, UnicodeError))
+                cut = isinstance(error, json.JSONDecodeError)
                 broken.append(f"{number} ({'cut off or not JSON' if cut else error})")
     if broken:
         more = f" and {len(broken) - 5} more" if len(broken) > 5 else ""
@@ -110,10 +109,20 @@ def read_rows(path: Path, warn: Callable[[str], None]) -> list[Row]:
     return rows
 
 
-def _salvage(line: bytes) -> tuple[list[Row], bool]:
+def _lines(path: Path) -> Iterator[str]:
+    """Of a line beyond the limit only the start is kept, so memory is bounded."""
+    with open_text(path) as file:
+        read = partial(file.readline, MAX_LINE + 1)
+        for line in iter(read, ""):
+            yield line
+            while len(line) > MAX_LINE and not line.endswith("\n"):
+                line = read()
+
+
+def _salvage(line: str) -> tuple[list[Row], bool]:
     """The records on a line that a restarted run appended to, and whether nothing else was on it."""
-    opening = b'{"args":'  # DomainBed sorts its keys
-    first, *rest = line.removeprefix(codecs.BOM_UTF8).split(opening)
+    opening = '{"args":'  # DomainBed sorts its keys
+    first, *rest = line.removeprefix("\ufeff").split(opening)
     pieces = [piece for piece in [first, *(opening + tail for tail in rest)] if piece.strip()]
     rows = []
     for piece in pieces:

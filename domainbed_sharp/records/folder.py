@@ -2,52 +2,19 @@
 
 import shutil
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from domainbed_sharp.errors import UserError, warn
 from domainbed_sharp.records import files, locks
+from domainbed_sharp.records.description import Description, Stage
 from domainbed_sharp.records.files import Row
-
-FORMAT = 1
-# The fields of run.json that are read back.
-DESCRIPTION_KINDS: dict[str, Any] = {
-    **dict.fromkeys(["engine", "stage", "error"], str),
-    **dict.fromkeys(["job", "hook", "clean_hook"], dict),
-    **dict.fromkeys(["environments", "fork_flags"], list),
-    "fast": bool,
-    "started": int | float,
-}
-
-
-class NewerFormat(UserError):
-    """A folder that a later release wrote."""
-
-
-def read_versioned(path: Path, kinds: dict[str, Any]) -> Row:
-    """A JSON file of ours, whose fields must be null or of their `kinds`. Nothing if there is no file."""
-    if not path.exists():
-        return {}
-    fields = files.read_json(path)
-    version = fields.get("format")
-    if type(version) is int and version > FORMAT:
-        raise NewerFormat(
-            f"{path} has format {version}, and this release reads up to format {FORMAT}. Upgrade domainbed_sharp."
-        )
-    invalid = ["format"] * (type(version) is not int or version < 1)
-    invalid += [name for name, kind in kinds.items() if not isinstance(fields.get(name), kind | None)]
-    if invalid:
-        raise UserError(f"{path} has no valid `{invalid[0]}`. Restore the file, or move it away.")
-    return fields
+from domainbed_sharp.records.schema import FORMAT, read_versioned
+from domainbed_sharp.records.warnings import WarningRecord
 
 
 class RunFolder:
-    """`stage` in run.json is "training", then "measuring" once the model is saved, then "complete".
-
-    An `error` beside it says that the run failed in that stage.
-    """
-
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.results = self.path / "results.jsonl"
@@ -55,19 +22,28 @@ class RunFolder:
         self.best_model = self.path / "model_best.pkl"
         self.done = self.path / "done"
         self.description = self.path / "run.json"
+        self.state = self.path / "state.pt"
         self._lock = self.path / ".lock"
 
     def rows_file(self, kind: Literal["sharpness", "bounds"], clean: bool = False) -> Path:
         """Values measured without augmentation live in files of their own, so that nothing mixes them."""
         return self.path / f"{kind}{'_clean' if clean else ''}.jsonl"
 
-    def read_description(self) -> Row:
-        """run.json, or nothing for a run that the plugin has not touched."""
-        return read_versioned(self.description, DESCRIPTION_KINDS)
+    def read_description(self) -> Description:
+        """run.json, or its defaults for a run that the plugin has not touched."""
+        return read_versioned(self.description, Description)
 
     def describe(self, **fields: Any) -> None:
-        """Add or replace fields of run.json."""
-        files.write_json(self.description, {"format": FORMAT, **self.read_description(), **fields})
+        """Add or replace fields of run.json. Those that a later release added are kept."""
+        before = files.read_json(self.description) if self.description.exists() else {}
+        files.write_json(self.description, {"format": FORMAT, **before, **fields})
+
+    def advance(self, stage: Stage, error: str | None = None, **fields: Any) -> None:
+        self.describe(stage=stage, error=error, **fields)
+
+    def keep_warning(self, warning: WarningRecord) -> None:
+        with suppress(OSError):  # it may be a warning of a full disk
+            self.describe(warnings=list(dict.fromkeys([*self.read_description().warnings, warning])))
 
     def first_record(self) -> Row | None:
         rows = files.read_rows(self.results, lambda _: None) if self.results.exists() else []
@@ -84,7 +60,12 @@ class RunFolder:
         with path.open("ab") as file:
             file.write(files.encode_rows(rows))
 
+    def discard_state(self) -> None:
+        self.state.unlink(missing_ok=True)
+        self.clear_temporaries()
+
     def mark_done(self) -> None:
+        self.discard_state()
         files.write_bytes(self.done, b"done")
 
     def claim(self) -> AbstractContextManager[None]:
@@ -103,14 +84,23 @@ class RunFolder:
         """Whether training is over, so that at most measuring is left to do."""
         if self.done.exists():
             return True
-        return self.model.exists() and self.read_description().get("stage") in ("measuring", "complete")
+        return self.model.exists() and self.read_description().stage in (Stage.MEASURING, Stage.COMPLETE)
+
+    def lacks_measures(self, description: Description) -> bool:
+        return description.stage is Stage.MEASURING and self.model.exists()
+
+    def clear_temporaries(self) -> None:
+        """Remove what a process was writing when it was killed."""
+        for path in self.path.glob(".*.tmp"):
+            path.unlink(missing_ok=True)
 
     def clear_attempt(self) -> None:
         """Remove what an unfinished run wrote, and nothing that a user put beside it."""
         written = [self.results, self.model, self.best_model, self.path / "out.txt", self.path / "err.txt"]
         written += [self.rows_file("sharpness"), self.rows_file("bounds")]
-        for path in [*written, *self.path.glob("model_step*.pkl"), *self.path.glob(".*.tmp")]:
+        for path in [*written, *self.path.glob("model_step*.pkl")]:
             path.unlink(missing_ok=True)
+        self.clear_temporaries()
         self.description.unlink(missing_ok=True)
 
     def delete(self) -> None:

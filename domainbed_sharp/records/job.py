@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.execution import Execution, Seeds
 from domainbed_sharp.records.files import parse_object
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.settings import HookSettings
 
-ENGINES = ("domainbed", "standalone")
+SAVE_MINUTES = 5.0
 
 # DomainBed's train flags and their defaults.
 TRAIN_DEFAULTS: dict[str, Any] = {
@@ -51,16 +52,43 @@ def parse_hparams(text: str | None) -> dict[str, Any]:
         ) from None
 
 
+def trained_args(args: Mapping[str, Any]) -> dict[str, Any]:
+    """The train arguments that say what is trained, in one spelling."""
+    what = {name: args.get(name, TRAIN_DEFAULTS[name]) for name in TRAIN_DEFAULTS if name not in PLACE_ARGS}
+    return what | {"hparams": parse_hparams(what["hparams"]), "uda_holdout_fraction": what["uda_holdout_fraction"] or 0}
+
+
 def identity(args: Mapping[str, Any]) -> str:
     """Equal for two sets of train arguments that make the same run, however they are spelt."""
-    what = {name: args.get(name, TRAIN_DEFAULTS[name]) for name in TRAIN_DEFAULTS if name not in PLACE_ARGS}
-    what["hparams"] = parse_hparams(what["hparams"])
-    what["uda_holdout_fraction"] = what["uda_holdout_fraction"] or 0
-    return json.dumps(what, sort_keys=True)
+    return json.dumps(trained_args(args), sort_keys=True)
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Each difference between two sets of settings, in words.
+
+    >>> changes({"steps": 5, "hparams": {"lr": 0.1}}, {"steps": 5, "hparams": {"lr": 0.2}})
+    ['lr was 0.1 and is now 0.2']
+    """
+    found = []
+    for name in dict.fromkeys([*before, *now]):
+        old, new = before.get(name), now.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            found += changes(old, new)
+        elif json.dumps(old) != json.dumps(new) and old != new:
+            old, new = ("unset" if value is None else f"{value!r:.80}" for value in (old, new))
+            found.append(f"{name} was {old} and is now {new}")
+    return found
+
+
+def seeds_of(args: Mapping[str, Any], execution: Execution) -> Seeds:
+    if not execution.shared_start:
+        return Seeds(*[args["seed"]] * 3)
+    group = args["dataset"], sorted(args["test_envs"]), args["trial_seed"]
+    return Seeds(seed_hash("data", *group), seed_hash("weights", *group), args["seed"])
 
 
 def argument_problems(args: Mapping[str, Any]) -> list[str]:
-    """What is wrong with train arguments, as far as can be told without an engine."""
+    """What is wrong with train arguments, as far as can be told without a catalogue."""
     found = []
     try:
         parse_hparams(args["hparams"])
@@ -85,14 +113,17 @@ def argument_problems(args: Mapping[str, Any]) -> list[str]:
 @dataclass(frozen=True)
 class Job:
     given: dict[str, Any]  # only the train arguments that were set, so that a fork's defaults apply
-    engine: str = "domainbed"
-    fast: bool = False
+    execution: Execution = field(default_factory=Execution)
     settings: HookSettings = field(default_factory=HookSettings)
     fork_flags: tuple[str, ...] = ()
+    save_minutes: float | None = None
+    log: tuple[str, ...] = ()
 
-    def __post_init__(self) -> None:
-        if self.engine not in ENGINES:
-            raise UserError(unknown("engine", self.engine, ENGINES))
+    @classmethod
+    def asked(cls, given: dict[str, Any], ours: dict[str, Any], fork_flags: tuple[str, ...] = ()) -> "Job":
+        """`ours` holds flags or a spec's keys, with the hook's settings under "hook"."""
+        settings, log = HookSettings.from_dict(ours["hook"]), tuple(dict.fromkeys(ours.get("log", ())))
+        return cls(given, Execution.asked(ours), settings, fork_flags, ours.get("save_minutes"), log)
 
     @property
     def args(self) -> dict[str, Any]:
@@ -102,14 +133,15 @@ class Job:
     def folder(self) -> RunFolder:
         return RunFolder(self.args["output_dir"])
 
-    def engine_flags(self) -> list[str]:
+    def script_flags(self) -> list[str]:
         """The command line of DomainBed's train script."""
         return [*_flags(self.given), *self.fork_flags]
 
     def flags(self) -> list[str]:
         """The command line of `dbsharp train`."""
-        ours = {"engine": self.engine, "fast": self.fast, **self.settings.changes()}
-        return [*_flags(ours), *self.engine_flags()]
+        ours = self.execution.flags() | self.settings.changes()
+        ours |= {"save_minutes": self.save_minutes, "log": self.log or None}
+        return [*_flags(ours), *self.script_flags()]
 
     def __str__(self) -> str:
         args = self.args

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from domainbed_sharp.errors import unknown
+from domainbed_sharp.records.schema import Count, Names, Number, Switch, Text
 
 PARTITIONS = ("projection", "kmeans")
 
@@ -16,14 +17,14 @@ def _setting(default: Any, kind: type, text: str) -> Any:
 class HookSettings:
     """Each field is also a command-line flag, a key of a spec's [hook] table and an entry of run.json."""
 
-    delta: float = _setting(0.05, float, "each bound may fail with this probability (default: 0.05)")
-    bounds: tuple[str, ...] | None = _setting(None, list, "the bounds to compute (default: all)")
-    n_cells: int = _setting(1000, int, "K, the number of cells of the robust bounds (default: 1000)")
-    partition: str = _setting("projection", str, "projection (of inputs; default) or kmeans (on features)")
-    partition_labels: bool = _setting(False, bool, "also split each cell by class")
-    measures: tuple[str, ...] = _setting((), list, "further measures after training; see `dbsharp list`")
-    measure_samples: int = _setting(512, int, "examples per environment for those measures (default: 512)")
-    measure_params: tuple[str, ...] = _setting((), list, "limit them to parameters like 'classifier.*'")
+    delta: Number = _setting(0.05, float, "each bound may fail with this probability (default: 0.05)")
+    bounds: Names | None = _setting(None, list, "the bounds to compute (default: all)")
+    n_cells: Count = _setting(1000, int, "K, the number of cells of the robust bounds (default: 1000)")
+    partition: Text = _setting("projection", str, "projection (of inputs; default) or kmeans (on features)")
+    partition_labels: Switch = _setting(False, bool, "also split each cell by class")
+    measures: Names = _setting((), list, "further measures after training; see `dbsharp list`")
+    measure_samples: Count = _setting(512, int, "examples per environment for those measures (default: 512)")
+    measure_params: Names = _setting((), list, "limit them to parameters like 'classifier.*'")
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "HookSettings":
@@ -38,6 +39,9 @@ class HookSettings:
     def changes(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+    def of_partition(self) -> dict[str, Any]:
+        return {"n_cells": self.n_cells, "partition": self.partition, "partition_labels": self.partition_labels}
 
     def problems(self) -> list[str]:
         found = []

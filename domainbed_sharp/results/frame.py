@@ -10,7 +10,7 @@ import pandas as pd
 from domainbed_sharp.errors import UserError, unknown, warn
 from domainbed_sharp.records.folder import RunFolder, find_runs
 from domainbed_sharp.results import labels
-from domainbed_sharp.results.known import algorithm_rank, dataset_rank
+from domainbed_sharp.results.domainbed_names import algorithm_rank, dataset_rank
 from domainbed_sharp.results.run_data import RunData
 from domainbed_sharp.results.runs import read_run
 

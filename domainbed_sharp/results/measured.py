@@ -2,24 +2,26 @@
 
 import math
 from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
 
 from domainbed_sharp.errors import warn
+from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.files import Row, read_rows
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.results.run_data import RunData, is_index, is_number
 
 NOT_MEASURES = ("step", "env", "split", "role", "n", "reason")
-BOUND_SETTINGS = ("delta", "n_cells", "partition", "partition_labels")
+BOUND_SETTINGS = ("n_cells", "partition", "partition_labels")
 MEASURE_SETTINGS = ("measure_samples", "measure_params")
 
 
-def join_measured(run: RunData, folder: RunFolder, description: Row) -> None:
+def join_measured(run: RunData, folder: RunFolder, description: Description) -> None:
     for clean in (False, True):
         if (path := folder.rows_file("sharpness", clean)).is_file():
             _join_measures(run, _valid_rows(path, ("step", "env", "n"), ("split",)), clean)
         if (path := folder.rows_file("bounds", clean)).is_file():
-            hook = description.get("clean_hook" if clean else "hook") or {}
+            hook = asdict(found) if (found := description.clean_hook if clean else description.hook) else {}
             _join_bounds(run, _valid_rows(path, ("step", "env"), ("bound", "loss")), clean, hook)
 
 
@@ -74,10 +76,12 @@ def _join_bounds(run: RunData, rows: list[Row], clean: bool, hook: Row) -> None:
         if row["loss"] != "zero_one" or key not in places or name in places[key]:
             continue
         places[key][name] = value if is_number(value) else math.nan
-        partitioned = row["bound"] in ("robust", "robust_sharpness")
+        # Release 0.1.0 did not yet write a bound's settings into its row.
+        old = {name: hook.get(name) for name in BOUND_SETTINGS} if row["bound"].startswith("robust") else {}
+        used = row.get("settings", {} if row["bound"] == "robust_tight" else old)
         run.bounds.append(
             {"run": run.path, "step": key[0], "test_env": key[1], "bound": name, "value": places[key][name]}
             | {text: str(row.get(text) or "") for text in ("status", "reads", "reason")}
             | {"terms": row["terms"] if isinstance(row.get("terms"), dict) else {}}
-            | {"settings": repr([row.get("delta"), *(hook.get(s) for s in BOUND_SETTINGS if partitioned)])}
+            | {"settings": repr([row.get("delta"), used])}
         )

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from domainbed_sharp.errors import UserError, warn
+from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.files import Row, read_rows
-from domainbed_sharp.records.folder import NewerFormat, RunFolder
+from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import PLACE_ARGS, TRAIN_DEFAULTS, parse_hparams
-from domainbed_sharp.results.known import ENVIRONMENTS
+from domainbed_sharp.records.schema import NewerFormat
+from domainbed_sharp.results.domainbed_names import ENVIRONMENTS
 from domainbed_sharp.results.measured import join_measured
 from domainbed_sharp.results.run_data import RunData, is_index, is_number
 
@@ -28,7 +30,7 @@ def read_run(folder: RunFolder, auto_lr: bool = False) -> list[RunData]:
         raise
     except UserError as error:
         warn(f"{error} The run is kept apart, since its engine is unknown.")
-        description = {"engine": "unknown"}
+        description = Description(1, "unknown")
     groups = _grouped(read_rows(folder.results, warn), folder.results, auto_lr)
     if len(groups) > 1:
         warn(
@@ -71,7 +73,7 @@ def _grouped(records: list[Row], path: Path, auto_lr: bool) -> list[list[Row]]:
     return list(groups.values())
 
 
-def _run(folder: RunFolder, description: Row, records: list[Row], auto_lr: bool) -> RunData | None:
+def _run(folder: RunFolder, description: Description, records: list[Row], auto_lr: bool) -> RunData | None:
     if auto_lr:  # both phases of an ERM++ run count as one record, the later value of each key winning
         records = [{name: value for record in records for name, value in record.items()}]
     args = TRAIN_DEFAULTS | records[0]["args"]
@@ -108,15 +110,19 @@ def _run(folder: RunFolder, description: Row, records: list[Row], auto_lr: bool)
             if len(targets) == 2:
                 row |= {"other_env": targets[1 - i], "other_accuracy": values[1 - i]}
             rows.append(common | row)
-    names = description.get("environments") or ENVIRONMENTS.get(args["dataset"])
+    names: Any = description.environments or ENVIRONMENTS.get(args["dataset"])
     names = names if names and len(names) == n_envs else range(n_envs)
     settings = _settings(args, description)
     return RunData(str(folder.path), args, settings, [str(n) for n in names], finished, len(steps), rows)
 
 
-def _settings(args: Row, description: Row) -> Row:
+def _settings(args: Row, description: Description) -> Row:
     settings = {name: value for name, value in args.items() if name not in (*PLACING, *PLACE_ARGS, "hparams")}
-    settings |= {"engine": str(description.get("engine", "domainbed")), "fast": description.get("fast") is True}
+    settings |= {"engine": description.engine, "fast": description.fast}
+    if description.executed.path_version > 1 and not description.executed.in_memory:
+        settings["data_path"] = description.executed.path_version
+    if description.executed.shared_start:
+        settings["shared_start"] = description.executed.shared_start
     try:
         hparams = args["hparams"] if isinstance(args["hparams"], dict) else parse_hparams(args["hparams"])
     except (UserError, TypeError):

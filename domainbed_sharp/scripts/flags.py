@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from domainbed_sharp.records.job import ENGINES
+from domainbed_sharp.records.execution import ENGINES, LOOPS, TRACKERS
 from domainbed_sharp.records.settings import HookSettings
 
 
@@ -12,6 +12,12 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
     return int(text)
+
+
+def minutes(text: str) -> float:
+    if not float(text) >= 0:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 up, not {text!r}")
+    return float(text)
 
 
 def given(args: argparse.Namespace) -> dict[str, Any]:
@@ -22,9 +28,28 @@ def add_switch(parser: Any, name: str, text: str) -> None:
     parser.add_argument(f"--{name}", action="store_true", default=None, help=text)
 
 
-def add_engine(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--engine", choices=ENGINES, help="whose train loop runs (default: domainbed)")
-    add_switch(parser, "fast", "feed data from memory with few workers; draws other batches than DomainBed")
+def add_execution(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how it is trained")
+    group.add_argument("--engine", choices=ENGINES, help="whose algorithms and datasets (default: domainbed)")
+    add_switch(group, "fast", "use our loaders, which draw other batches than DomainBed's")
+    group.add_argument(
+        "--loop",
+        choices=LOOPS,
+        help="script runs your train.py; native is ours, which resumes and brings --fast with it "
+        "(default: native with --fast and an unedited train.py, else script)",
+    )
+    group.add_argument(
+        "--save_minutes", type=minutes, help="the native loop saves at the first checkpoint after this (default: 5)"
+    )
+    group.add_argument(
+        "--data_path", type=int, choices=[1, 2], help="the version of our loaders; 1 repeats runs of release 0.1.0"
+    )
+    group.add_argument(
+        "--shared_start",
+        choices=["random"],
+        help="the runs of a dataset, target and trial share data and first weights",
+    )
+    group.add_argument("--log", nargs="+", choices=TRACKERS, help="also send each record there")
 
 
 def add_hook(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ example:
 
 import argparse
 
-from domainbed_sharp.engines.domainbed import checkout
+from domainbed_sharp.catalogues.domainbed import checkout
 from domainbed_sharp.errors import warn
 
 

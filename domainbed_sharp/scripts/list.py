@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-from domainbed_sharp.engines import get_engine
+from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.settings import HookSettings
 
@@ -22,8 +22,8 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from domainbed_sharp.algorithms import soundness
     from domainbed_sharp.algorithms.batch_norm import BN_BATCHES
     from domainbed_sharp.algorithms.recipe import AVERAGERS, BASES, STEP_RULES
+    from domainbed_sharp.bounds.registered import BOUNDS
     from domainbed_sharp.data import DATASETS
-    from domainbed_sharp.hook.bound_rows import BOUNDS
     from domainbed_sharp.measures import MEASURES
     from domainbed_sharp.measures.readout import FREE_MEASURES
 
@@ -46,17 +46,17 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     _section("Settings", [(f"--{field.name}", [field.metadata["help"]]) for field in fields(HookSettings)])
     _section("Datasets", owners(DATASETS))
     try:
-        engine = get_engine("domainbed")
+        catalogue = get_catalogue("domainbed")
     except UserError as error:
         print(f"\nDomainBed's own algorithms and datasets are not listed. {error}")
         return
-    refused = [name for name, cls in engine.bases.items() if soundness.unsound_reason(name, cls)]
+    refused = [name for name, cls in catalogue.bases.items() if soundness.unsound_reason(name, cls)]
     theirs = [
-        ("bases", [", ".join(name for name in engine.bases if name not in refused)]),
+        ("bases", [", ".join(name for name in catalogue.bases if name not in refused)]),
         ("with averagers only", [", ".join(refused)]),
-        ("datasets", [", ".join(name for name in engine.datasets if name not in DATASETS)]),
+        ("datasets", [", ".join(name for name in catalogue.datasets if name not in DATASETS)]),
     ]
-    _section(f"DomainBed at {engine.checkout.root}", theirs)
+    _section(f"DomainBed at {catalogue.checkout.root}", theirs)
 
 
 def _summary(thing: Any) -> str:

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from domainbed_sharp import __version__
-from domainbed_sharp.errors import RunFailed, UserError, describe, unknown
+from domainbed_sharp.errors import RunFailed, Stopped, UserError, describe, unknown
 
 COMMANDS = {
     "demo": "run a small real sweep on embedded data",
@@ -49,6 +49,9 @@ def run(argv: list[str]) -> int:
     except KeyboardInterrupt:
         print("\nInterrupted. Finished runs are kept; the same command continues.", file=sys.stderr)
         return 130
+    except Stopped as stop:
+        print(f"\n{stop}", file=sys.stderr)
+        return 128 + stop.number
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

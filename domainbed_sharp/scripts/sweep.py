@@ -1,7 +1,7 @@
 """Launch a sweep, see how it stands, or delete its unfinished runs.
 
 Takes the flags of DomainBed's sweep script, a TOML spec, or both: flags override the spec.
-Launching again runs only what is missing or failed.
+Launching again runs only what is missing or failed, and resumes what was saved.
 
 example:
   dbsharp sweep launch --datasets RotatedMNIST --algorithms ERM SWAD --n_hparams 1 --n_trials 3 \\
@@ -45,7 +45,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_switch(parser, "single_test_envs", "hold out one environment at a time, and no pairs")
     flags.add_switch(parser, "skip_confirmation", "answer yes")
     flags.add_switch(parser, "skip_model_save", "keep no weights")
-    flags.add_engine(parser)
+    flags.add_execution(parser)
     flags.add_hook(parser)
     values = flags.given(parser.parse_args(argv))
 

@@ -10,11 +10,10 @@ import os
 import sys
 from contextlib import suppress
 
-from domainbed_sharp.engines import get_engine
-from domainbed_sharp.engines.domainbed.checkout import find_checkout
+from domainbed_sharp.catalogues import get_catalogue
+from domainbed_sharp.catalogues.domainbed.checkout import find_checkout
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job
-from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.scripts import flags
 from domainbed_sharp.scripts.main import main
 
@@ -42,23 +41,25 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--test_envs", type=int, nargs="+", help="environments to hold out (default: 0)")
     flags.add_switch(parser, "skip_model_save", "keep no weights")
     flags.add_switch(parser, "save_model_every_checkpoint", "keep the weights of every checkpoint")
-    flags.add_engine(parser)
+    flags.add_execution(parser)
     flags.add_hook(parser)
     argv, fork_flags = _without_fork_flags(argv)
     args, unknown = parser.parse_known_args(argv)
     fork_flags += unknown
     values = {"output_dir": TRAIN_DEFAULTS["output_dir"]} | flags.given(args)
-    settings = HookSettings.from_dict(flags.take_hook(values))
-    job = Job(values, values.pop("engine", "domainbed"), values.pop("fast", False), settings, tuple(fork_flags))
+    values["hook"] = flags.take_hook(values)
+    job = Job.asked(
+        {name: value for name, value in values.items() if name in TRAIN_DEFAULTS}, values, tuple(fork_flags)
+    )
 
-    if job.fast:
+    if job.execution.fast:
         # Idle threads sleep instead of spinning. OpenMP reads this when torch is imported.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # The imports make millions of objects that live to the end, and the collector would walk them for seconds.
     gc.disable()
     try:
-        get_engine(job.engine)  # a missing or unfit checkout is reported before torch is imported
-        from domainbed_sharp.engines.runner import train
+        get_catalogue(job.execution.engine)  # a missing or unfit checkout is reported before torch is imported
+        from domainbed_sharp.sweep.runner import train
     finally:
         gc.freeze()
         gc.enable()
@@ -69,7 +70,7 @@ def _without_fork_flags(argv: list[str]) -> tuple[list[str], list[str]]:
     """Takes out a fork's own flags first: its --delta or --part must not be read as ours."""
     theirs: set[str] = set()
     if not any(word.endswith("standalone") for word in argv):
-        with suppress(UserError, OSError, SyntaxError, ValueError):  # the engine reports those
+        with suppress(UserError, OSError, SyntaxError, ValueError):  # the catalogue reports those
             theirs = find_checkout().train_flags() - {f"--{name}" for name in TRAIN_DEFAULTS}
     parts: tuple[list[str], list[str]] = [], []
     is_theirs = False

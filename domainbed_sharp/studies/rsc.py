@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from domainbed_sharp.bounds.muting import muted, muting_effects
+from domainbed_sharp.bounds.rsc_bound import muted, muting_effects
 from domainbed_sharp.measures.losses import cross_entropy
 from domainbed_sharp.results.plotting import COLUMN, legend, panels, series
 

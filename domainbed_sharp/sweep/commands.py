@@ -2,18 +2,19 @@
 
 import sys
 import time
-from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from domainbed_sharp.engines import get_engine
+from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.errors import UserError, refuse, unknown, warn
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import Job
 from domainbed_sharp.records.locks import Busy
 from domainbed_sharp.sweep.limits import check_plain_size
 from domainbed_sharp.sweep.spec import Spec, checked
-from domainbed_sharp.sweep.state import STATES, State, Sweep
+from domainbed_sharp.sweep.state import STOPPED, State, Sweep
+from domainbed_sharp.sweep.status import status_lines, summary
 
 LAUNCHERS = ("local", "dummy", "multi_gpu", "slurm")
 
@@ -30,18 +31,18 @@ def plan(spec: Spec, flags: Spec, need_data: bool) -> tuple[Spec, list[Job]]:
         problems.append("Say where the runs go with --output_dir.")
     check_plain_size(spec)
     try:
-        engine: Any = get_engine(spec.get("engine", "domainbed"))
+        catalogue: Any = get_catalogue(spec.get("engine", "domainbed"))
     except UserError as error:
         refuse([*problems, str(error)], "Cannot run this sweep")
+    from domainbed_sharp.sweep.existing_runs import continued
     from domainbed_sharp.sweep.jobs import expand
-    from domainbed_sharp.sweep.resume import resumed
 
     launcher = spec.setdefault("command_launcher", "local")
-    if launcher not in LAUNCHERS and launcher not in engine.launchers():
-        problems.append(unknown("launcher", launcher, [*LAUNCHERS, *engine.launchers()]))
-    jobs, found = expand(spec, engine, need_data and launcher in ("local", "multi_gpu"), strict)
+    if launcher not in LAUNCHERS and launcher not in catalogue.launchers():
+        problems.append(unknown("launcher", launcher, [*LAUNCHERS, *catalogue.launchers()]))
+    jobs, found = expand(spec, catalogue, need_data and launcher in ("local", "multi_gpu"), strict)
     refuse(problems + found, "Cannot run this sweep")
-    return spec, resumed(jobs, Sweep(spec["output_dir"]))
+    return spec, continued(jobs, Sweep(spec["output_dir"]))
 
 
 def launch(spec: Spec, flags: Spec, confirmed: bool) -> int:
@@ -50,17 +51,17 @@ def launch(spec: Spec, flags: Spec, confirmed: bool) -> int:
     from domainbed_sharp.sweep import launchers, slurm
 
     sweep, launcher = Sweep(spec["output_dir"]), spec["command_launcher"]
-    engine: Any = get_engine(jobs[0].engine)
+    catalogue: Any = get_catalogue(jobs[0].execution.engine)
     states = sweep.states([job.folder for job in jobs])
-    print(_summary(states), file=sys.stderr)
+    print(summary(states), file=sys.stderr)
     todo = [
         job
         for job, state in zip(jobs, states, strict=True)
-        if state.name in ("waiting", "failed", "unknown") and not state.queued
+        if state.name in ("waiting", "unknown", *STOPPED) and not state.queued
     ]
     if launcher == "dummy":
         for job in todo:
-            print(launchers.command(job, engine.checkout))
+            print(launchers.command(job, catalogue.checkout))
         return 0
     if not todo:
         return 0
@@ -79,27 +80,29 @@ def launch(spec: Spec, flags: Spec, confirmed: bool) -> int:
     _register(sweep, jobs, aside)
 
     if launcher == "slurm":
-        count = slurm.submit(todo, sweep, spec["slurm"], engine.checkout)
+        count = slurm.submit(todo, sweep, spec["slurm"], catalogue.checkout)
         print(f"Queued {count} jobs. Follow them with `dbsharp sweep status`.", file=sys.stderr)
         return 0
     failures = 0
     if launcher in LAUNCHERS:
         failures = launchers.run_in_pool(todo, slots, launched)
     else:
-        engine.launchers()[launcher]([launchers.command(job, engine.checkout) for job in todo])
+        catalogue.launchers()[launcher]([launchers.command(job, catalogue.checkout) for job in todo])
     states = sweep.states([job.folder for job in jobs])
-    print(_summary(states), file=sys.stderr)
+    print(summary(states), file=sys.stderr)
     return int(failures > 0 or any(state.name == "failed" for state in states))
 
 
 def _register(sweep: Sweep, jobs: list[Job], aside: list[RunFolder]) -> None:
-    from domainbed_sharp.sweep.resume import check_same_mode
+    from domainbed_sharp.sweep.existing_runs import check_same_execution
 
     with sweep.editing() as manifest:
-        check_same_mode(manifest, jobs[0], sweep.root)
-        manifest |= {"engine": jobs[0].engine, "fast": jobs[0].fast}
-        manifest["data_dirs"] = list(dict.fromkeys([*manifest.get("data_dirs", []), jobs[0].args["data_dir"]]))
-        manifest["jobs"] |= {job.folder.path.name: str(job) for job in jobs}
+        execution = jobs[0].execution
+        check_same_execution(manifest.executed, execution, sweep.root)
+        manifest.engine, manifest.fast = execution.engine, execution.fast
+        manifest.execution = replace(execution, data_path=execution.path_version)
+        manifest.data_dirs = list(dict.fromkeys([*manifest.data_dirs, jobs[0].args["data_dir"]]))
+        manifest.jobs |= {job.folder.path.name: str(job) for job in jobs}
         # Looked at again, since another launcher may have taken them while we asked.
         for folder, state in zip(aside, sweep.states(aside), strict=True):
             if state.name == "unknown":
@@ -115,20 +118,16 @@ def _survey(spec: Spec, flags: Spec) -> tuple[dict[RunFolder, str], list[State]]
         raise UserError(f"--output_dir must be the folder of a sweep, not {flags.get('output_dir')}.")
     else:
         sweep = Sweep(flags["output_dir"])
-        titles = {run.path.name: "" for run in sweep.runs() if run.path != sweep.root} | sweep.manifest()["jobs"]
+        titles = {run.path.name: "" for run in sweep.runs() if run.path != sweep.root} | sweep.manifest().jobs
         named = {RunFolder(sweep.root / name): title for name, title in titles.items()}
     return named, sweep.states(list(named))
 
 
 def status(spec: Spec, flags: Spec) -> int:
     named, states = _survey(spec, flags)
-    for (folder, title), state in zip(named.items(), states, strict=True):
-        if state.name != "done" or state.error:
-            print(f"{state.name:8}{folder.path.name}  {title}{'  (queued in Slurm)' * state.queued}".rstrip())
-        if state.error:
-            print(f"        {state.error}".replace("\n", "\n        "))
-    print(_summary(states))
-    return int(any(state.name == "failed" for state in states))
+    for line in status_lines(named, states):
+        print(line)
+    return int(any(state.name in STOPPED for state in states))
 
 
 def delete_incomplete(spec: Spec, flags: Spec, confirmed: bool) -> int:
@@ -136,9 +135,9 @@ def delete_incomplete(spec: Spec, flags: Spec, confirmed: bool) -> int:
     doomed = {
         folder: state
         for folder, state in zip(named, states, strict=True)
-        if state.name in ("failed", "unknown") and not folder.is_trained()
+        if state.name in ("failed", "interrupted", "unknown") and not folder.is_trained()
     }
-    print(_summary(states), file=sys.stderr)
+    print(summary(states), file=sys.stderr)
     if any(state.name == "unknown" for state in doomed.values()):
         warn("The unknown folders are plain DomainBed's: their jobs may still be queued or running elsewhere.")
     if doomed and (confirmed or _confirm(f"Delete {len(doomed)} unfinished runs?")):
@@ -147,12 +146,6 @@ def delete_incomplete(spec: Spec, flags: Spec, confirmed: bool) -> int:
                 folder.delete()
         print(f"Deleted {sum(not folder.path.exists() for folder in doomed)} unfinished runs.")
     return 0
-
-
-def _summary(states: list[State]) -> str:
-    counts = Counter(state.name for state in states)
-    shown = [f"{counts[name]} {name}" for name in STATES if counts[name] or name != "unknown"]
-    return f"{len(states)} jobs: {', '.join(shown)}."
 
 
 def _confirm(question: str) -> bool:

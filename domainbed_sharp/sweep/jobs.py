@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_sharp.algorithms.recipe import every_hparam
-from domainbed_sharp.engines import checks
-from domainbed_sharp.engines.engine import Engine
+from domainbed_sharp.catalogues import checks
+from domainbed_sharp.catalogues.catalogue import Catalogue
 from domainbed_sharp.errors import UserError, unknown, warn
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.sweep.limits import check_count
 from domainbed_sharp.sweep.spec import SCOPED, Spec
+from domainbed_sharp.train.trackers import tracker_problems
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,7 @@ class Block:
         given |= {name: value for name, value in (optional | {"hparams": hparams}).items() if value}
         given["output_dir"] = str(Path(spec.get("output_dir", ""), folder_name(given)))
         given["skip_model_save"] = spec.get("skip_model_save", False)
-        settings = HookSettings.from_dict(spec["hook"])
-        return Job(given, spec.get("engine", "domainbed"), spec.get("fast", False), settings)
+        return Job.asked(given, spec)
 
 
 def folder_name(train_args: dict[str, Any]) -> str:
@@ -79,21 +79,24 @@ def in_folder(job: Job, path: Path) -> Job:
     return replace(job, given=job.given | {"output_dir": str(path)})
 
 
-def expand(spec: Spec, engine: Engine, need_data: bool, strict: bool) -> tuple[list[Job], list[str]]:
+def expand(spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool) -> tuple[list[Job], list[str]]:
     """The jobs of a checked spec, or every mistake in it. `strict` makes an unknown hyper-parameter one."""
-    datasets = list(dict.fromkeys(spec.get("datasets", engine.defaults()[0])))
-    algorithms = list(dict.fromkeys(spec.get("algorithms", engine.defaults()[1])))
+    datasets = list(dict.fromkeys(spec.get("datasets", catalogue.defaults()[0])))
+    algorithms = list(dict.fromkeys(spec.get("algorithms", catalogue.defaults()[1])))
     problems = checks.settings_problems(HookSettings.from_dict(spec["hook"]))
-    for scope, chosen, every in zip(("dataset", "algorithm"), (datasets, algorithms), engine.defaults(), strict=True):
+    for scope, chosen, every in zip(
+        ("dataset", "algorithm"), (datasets, algorithms), catalogue.defaults(), strict=True
+    ):
         # A flag may choose part of a spec, which leaves the other parts' sections unused but not wrong.
         names = list(dict.fromkeys([*chosen, *spec["file"].get(f"{scope}s", every)]))
         problems += [unknown(f"section [{scope}.NAME]", name, names) for name in spec[scope] if name not in names]
+    problems += tracker_problems(tuple(spec.get("log", ())))
     problems += checks.caught(lambda: parse_hparams(spec.get("hparams_text")))
     blocks: list[Block] = []
     for dataset, algorithm in product(datasets, algorithms):
-        wrong = checks.name_problems(engine, dataset, algorithm)
+        wrong = checks.name_problems(catalogue, dataset, algorithm)
         try:
-            blocks += [] if wrong else [_block(spec, engine, dataset, algorithm)]
+            blocks += [] if wrong else [_block(spec, catalogue, dataset, algorithm)]
         except UserError as error:
             wrong.append(str(error))
         problems += wrong
@@ -102,9 +105,9 @@ def expand(spec: Spec, engine: Engine, need_data: bool, strict: bool) -> tuple[l
     given: dict[str, Any] = {}
     if not checks.caught(lambda: parse_hparams(spec.get("hparams_text"))):
         for block in blocks:
-            problems += _block_problems(block, engine, need_data)
+            problems += _block_problems(block, catalogue, need_data)
             given |= block.spec["hparams"] | block.spec["grid"] | parse_hparams(spec.get("hparams_text"))
-    for message in checks.unknown_hparams(engine, given, [(b.algorithm, b.dataset) for b in blocks]) * bool(blocks):
+    for message in checks.unknown_hparams(catalogue, given, [(b.algorithm, b.dataset) for b in blocks]) * bool(blocks):
         problems.append(message) if strict else warn(f"{message} It has no effect unless your own code reads it.")
     if problems:
         return [], problems
@@ -113,13 +116,13 @@ def expand(spec: Spec, engine: Engine, need_data: bool, strict: bool) -> tuple[l
         for trial in range(max(block.n_trials for block in blocks))
         for block in blocks
         if trial < block.n_trials
-        for base in [engine.recipe(block.algorithm).base]
+        for base in [catalogue.recipe(block.algorithm).base]
         for choice in product(block.test_envs, block.hparams(), block.hparams_seeds)
     ]
     return list({job.args["output_dir"]: job for job in jobs}.values()), []
 
 
-def _block(spec: Spec, engine: Engine, dataset: str, algorithm: str) -> Block:
+def _block(spec: Spec, catalogue: Catalogue, dataset: str, algorithm: str) -> Block:
     merged: Spec = spec | {"hparams": {}, "grid": {}}
     for scope in (
         spec,
@@ -132,7 +135,7 @@ def _block(spec: Spec, engine: Engine, dataset: str, algorithm: str) -> Block:
         merged["hparams"] |= hparams
         merged["grid"] = {name: values for name, values in merged["grid"].items() if name not in hparams} | grid
     # Another algorithm's hyper-parameter would only repeat this one's runs under new names.
-    others = {h.name for h in every_hparam()} - set(engine.registry_hparams(algorithm, dataset, None))
+    others = {h.name for h in every_hparam()} - set(catalogue.registry_hparams(algorithm, dataset, None))
     had_grid = bool(merged["grid"])
     for table in ("hparams", "grid"):
         merged[table] = {name: value for name, value in merged[table].items() if name not in others}
@@ -142,7 +145,7 @@ def _block(spec: Spec, engine: Engine, dataset: str, algorithm: str) -> Block:
     wanted = merged.get("test_envs", "single")
     if isinstance(wanted, list):
         return Block(dataset, algorithm, merged, [sorted(e) if isinstance(e, list) else [e] for e in wanted])
-    n = len(engine.environment_names(dataset, spec.get("data_dir")))
+    n = len(catalogue.environment_names(dataset, spec.get("data_dir")))
     if not n:
         raise UserError(f"{dataset} does not list its ENVIRONMENTS. Add them, or give test_envs in a spec.")
     pairs = wanted == "pairs" and n > 2
@@ -150,7 +153,7 @@ def _block(spec: Spec, engine: Engine, dataset: str, algorithm: str) -> Block:
     return Block(dataset, algorithm, merged, sets)
 
 
-def _block_problems(block: Block, engine: Engine, need_data: bool) -> list[str]:
+def _block_problems(block: Block, catalogue: Catalogue, need_data: bool) -> list[str]:
     """Checks each set of test environments and each grid value once, not every combination."""
     if not block.hparams_seeds:
         return [f"n_hparams ({block.hparams_seeds.stop}) must exceed n_hparams_from ({block.hparams_seeds.start})."]
@@ -159,4 +162,4 @@ def _block_problems(block: Block, engine: Engine, need_data: bool) -> list[str]:
     for name, values in block.spec["grid"].items():
         choices += [(block.test_envs[0], json.dumps(parse_hparams(first) | {name: value})) for value in values]
     jobs = (block.job("ERM", envs, hparams, 0, 0) for envs, hparams in choices)
-    return [problem for job in jobs for problem in checks.job_problems(engine, job, need_data)]
+    return [problem for job in jobs for problem in checks.job_problems(catalogue, job, need_data)]

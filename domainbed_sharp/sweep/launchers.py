@@ -8,12 +8,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.data.environments import n_cores
-from domainbed_sharp.engines.runner import run_job
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.job import Job
 from domainbed_sharp.records.locks import Busy
 from domainbed_sharp.sweep import pool
+from domainbed_sharp.sweep.runner import run_job
 
 
 def command(job: Job, checkout: Any = None) -> str:
@@ -24,7 +25,7 @@ def command(job: Job, checkout: Any = None) -> str:
 
 def local_slots(job: Job, n_jobs: int | None) -> list[pool.Slot]:
     """By default a run for each core, but one at a time on a GPU or with DomainBed's many loader processes."""
-    light = (job.fast or job.engine == "standalone") and not pool.visible_gpus()
+    light = job.execution.own_loaders and not pool.visible_gpus()
     return pool.local_slots(n_jobs or (n_cores() if light else 1))
 
 
@@ -39,7 +40,8 @@ def run_in_pool(jobs: list[Job], slots: list[pool.Slot], launched: float | None 
     """Run the jobs, report each failure as it comes, and return how many there were."""
     failures = 0
     tasks = [partial(_attempt, job, launched or time.time()) for job in jobs]
-    for index, _, error in pool.run_all(tasks, slots, "training"):
+    checkout = get_catalogue(jobs[0].execution.engine).checkout
+    for index, _, error in pool.run_all(tasks, slots, "training", checkout and checkout.root):
         if error:
             failures += 1
             tqdm.write(f"failed: {jobs[index]} in {jobs[index].folder.path}\n  {error}", file=sys.stderr)

@@ -6,14 +6,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from domainbed_sharp.catalogues import get_catalogue
+from domainbed_sharp.catalogues.checks import settings_problems
 from domainbed_sharp.data.environments import n_cores
-from domainbed_sharp.engines import get_engine
-from domainbed_sharp.engines.checks import settings_problems
-from domainbed_sharp.engines.remeasure import remeasure, wanted_settings
 from domainbed_sharp.errors import UserError, refuse, warn
 from domainbed_sharp.records.folder import RunFolder, find_runs
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.sweep import pool
+from domainbed_sharp.trained.measuring import remeasure, wanted_settings
 
 DEFAULT_JOBS = 8  # at most: each holds a dataset and a model in memory
 
@@ -37,13 +37,13 @@ def measure_all(directory: str, data_dir: str | None, changes: dict[str, Any], c
         except UserError as error:
             failures += 1
             print(f"failed: {run.path}\n  {error}", file=sys.stderr)
-    for name in {run.read_description().get("engine", "domainbed") for run in todo}:
-        get_engine(name)
+    checkouts = [get_catalogue(engine).checkout for engine in {run.read_description().engine for run in todo}]
+    root = next((checkout.root for checkout in checkouts if checkout), None)
     gpus = pool.visible_gpus()
     slots = pool.slots(n_jobs or (1 if gpus else min(DEFAULT_JOBS, n_cores())), gpus)
     tasks = [partial(_measure, run, settings, data_dir, clean) for run, settings in todo.items()]
     measured = 0
-    for index, _, problem in pool.run_all(tasks, slots, "measuring") if tasks else ():
+    for index, _, problem in pool.run_all(tasks, slots, "measuring", root) if tasks else ():
         measured += not problem
         if problem:
             failures += 1

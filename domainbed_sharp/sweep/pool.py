@@ -1,26 +1,30 @@
-"""A pool of processes, each forked from one that has already imported torch.
+"""A pool of processes, each forked from a server that has imported torch and has never touched a GPU.
 
-Every task gets a process of its own, so it inherits no state from an earlier one, and a process group of
-its own, so that its loaders end with it. A task also ends when the launcher does, however that dies.
+A worker has a process group of its own, so that its loaders end with it, and it ends when the launcher does,
+however that dies. A signal to stop is passed on to the workers, which then have time to save.
 """
 
+import multiprocessing
 import os
-import pickle
 import signal
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from multiprocessing.connection import wait
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
 
+import cloudpickle
 import torch
-from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from domainbed_sharp.data.environments import n_cores
-from domainbed_sharp.errors import describe
+from domainbed_sharp.errors import Stopped
+from domainbed_sharp.sweep.worker import work
+from domainbed_sharp.train.signals import deferred_stop
 
 Task = Callable[[], Any]
 
@@ -49,116 +53,74 @@ def local_slots(n_jobs: int) -> list[Slot]:
     return slots(n_jobs, [",".join(gpus)] if gpus else [])
 
 
-@dataclass
-class _Running:
-    index: int
-    slot: Slot
-    pipe: int  # brings the outcome, also when the disk is full
-    received: bytes = b""
+class _Worker:
+    def __init__(self, slot: Slot, checkout: Path | None) -> None:
+        self.slot = slot
+        environment = dict(os.environ) | ({"DOMAINBED_PATH": str(checkout)} if checkout else {})
+        # A fork's own modules may touch the GPU when they are imported, which the server must not.
+        server = environment | {"DBSHARP_PRELOAD_CHECKOUT": "1" * bool(checkout and slot.gpus is None)}
+        environment |= {} if slot.gpus is None else {"CUDA_VISIBLE_DEVICES": slot.gpus}
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([f"{__package__}.preload"])
+        self.connection, theirs = context.Pipe()
+        self.process: Any = context.Process(target=work, args=(theirs, slot.threads, environment))
+        # With the main module hidden, since multiprocessing would run it again in the worker.
+        with theirs, patch.dict(os.environ, server), patch.dict(sys.modules, __main__=ModuleType("__main__")):
+            self.process.start()
 
-    def receive(self) -> None:
-        with suppress(BlockingIOError):
-            while chunk := os.read(self.pipe, 2**16):
-                self.received += chunk
+    def give(self, task: Task) -> None:
+        with suppress(ConnectionError):  # then it has died, which its outcome tells
+            self.connection.send_bytes(cloudpickle.dumps(task))
+
+    def outcome(self) -> tuple[Any, str | None]:
+        with suppress(EOFError, ConnectionError):
+            if self.connection.poll():
+                return self.connection.recv()
+        self.process.join()
+        if (code := self.process.exitcode) < 0:
+            return None, f"Killed by {signal.Signals(-code).name}; it may have run out of memory."
+        return None, f"Its process ended with status {code}."
+
+    def end(self) -> None:
+        self.process.kill()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.join()
+        self.connection.close()
 
 
-def run_all(tasks: Sequence[Task], pool: Sequence[Slot], title: str) -> Iterator[tuple[int, Any, str | None]]:
+def run_all(
+    tasks: Sequence[Task], pool: Sequence[Slot], title: str, checkout: Path | None = None
+) -> Iterator[tuple[int, Any, str | None]]:
     """Yield (index, result, error) as each task ends, and show progress on standard error."""
-    _preload()
     free, waiting = list(pool), list(enumerate(tasks))[::-1]
-    running: dict[int, _Running] = {}
-    lifeline, held = os.pipe()
-    tqdm.monitor_interval = 0  # no thread in a process that forks
+    busy: dict[_Worker, int] = {}
+    told = False
     interval = 0.1 if sys.stderr.isatty() else 10
     progress = tqdm(desc=title, total=len(tasks), unit="run", mininterval=interval, smoothing=0)
-    try:
-        while waiting or running:
-            while waiting and free:
-                (index, task), slot = waiting.pop(), free.pop(0)
-                pipe, report = os.pipe()
-                pid = os.fork()
-                if pid == 0:
-                    _child(task, slot, report, lifeline, held)
-                os.close(report)
-                os.set_blocking(pipe, False)
-                running[pid] = _Running(index, slot, pipe)
-            time.sleep(0.02)
-            for pid, process in list(running.items()):
-                ended, status = os.waitpid(pid, os.WNOHANG)
-                process.receive()
-                if ended:
-                    _kill_group(pid)
-                    os.close(running.pop(pid).pipe)
-                    free.append(process.slot)
-                    progress.update()
-                    yield process.index, *_outcome(process.received, status)
-    finally:
-        progress.close()
-        os.close(held)
-        os.close(lifeline)
-        for pid, process in running.items():
-            _kill_group(pid)
-            os.waitpid(pid, 0)
-            os.close(process.pipe)
-
-
-def _preload() -> None:
-    """What every run would otherwise import for itself, at a second or two each."""
-    import sklearn.linear_model  # noqa: F401
-    import torch._dynamo  # noqa: F401
-
-
-def _kill_group(pid: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-
-
-def _outcome(received: bytes, status: int) -> tuple[Any, str | None]:
-    code = os.waitstatus_to_exitcode(status)
-    if code == 0 and received:
-        return pickle.loads(received)
-    if code < 0:
-        return None, f"Killed by {signal.Signals(-code).name}; it may have run out of memory."
-    return None, f"Its process ended with status {code}."
-
-
-def _child(task: Task, slot: Slot, report: int, lifeline: int, held: int) -> NoReturn:
-    try:
-        os.setpgid(0, 0)
-        os.close(held)
-        for number in (signal.SIGTERM, signal.SIGUSR2):
-            signal.signal(number, signal.SIG_DFL)  # a scheduler's handlers belong to the parent
-        null = os.open(os.devnull, os.O_RDWR)
-        for descriptor in (0, 1, 2):
-            os.dup2(null, descriptor)  # a run keeps its own out.txt and err.txt
-        if slot.gpus is None:
-            _work(task, slot.threads, report, lifeline)
-        # CUDA does not survive a fork, so a GPU task gets a new interpreter.
-        for descriptor in (report, lifeline):
-            os.set_inheritable(descriptor, True)
-        command = [sys.executable, "-m", __name__, pickle.dumps((task, slot.threads, report, lifeline)).hex()]
-        os.execve(sys.executable, command, os.environ | {"CUDA_VISIBLE_DEVICES": slot.gpus})
-    finally:
-        os._exit(1)
-
-
-def _work(task: Task, threads: int, report: int, lifeline: int) -> NoReturn:
-    def follow_launcher() -> None:
-        os.read(lifeline, 1)  # returns once the launcher's end is closed
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=follow_launcher, daemon=True).start()
-    threadpool_limits(threads)
-    torch.set_num_threads(threads)
-    outcome: tuple[Any, str | None]
-    try:
-        outcome = task(), None
-    except Exception as error:
-        outcome = None, describe(error)
-    with open(report, "wb") as pipe:
-        pickle.dump(outcome, pipe)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _work(*pickle.loads(bytes.fromhex(sys.argv[1])))
+    with progress, deferred_stop() as stop:
+        try:
+            while busy or (waiting and not stop.number):
+                while waiting and free and not stop.number:
+                    worker, (index, task) = _Worker(free.pop(0), checkout), waiting.pop()
+                    busy[worker] = index
+                    worker.give(task)
+                if stop.number and not told:
+                    told = True
+                    progress.write("Stopping. Runs that can resume are being saved.", file=sys.stderr)
+                    for worker in busy:
+                        worker.process.terminate()
+                ready = wait([end for w in busy for end in (w.connection, w.process.sentinel)], timeout=0.2)
+                for worker in [w for w in busy if w.connection in ready or w.process.sentinel in ready]:
+                    result, error = worker.outcome()
+                    worker.end()
+                    free.append(worker.slot)
+                    index = busy.pop(worker)
+                    if not (error and stop.number):
+                        progress.update()
+                        yield index, result, error
+        finally:
+            for worker in busy:
+                worker.end()
+    if stop.number:
+        raise Stopped(stop.number)

@@ -4,32 +4,66 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import submitit
 
-from domainbed_sharp.engines import get_engine
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import Stopped, UserError
 from domainbed_sharp.records.job import Job
 from domainbed_sharp.sweep import pool
 from domainbed_sharp.sweep.launchers import run_in_pool
 from domainbed_sharp.sweep.state import Sweep
 
-MAX_TIMEOUTS = 1  # a run starts afresh, so one that outlasts its time limit would only do so again
+WARNING_SECONDS = 90  # before the time limit; Slurm may send the signal up to a minute earlier still
 
 
-class Task(submitit.helpers.Checkpointable):
-    """Some runs, one after the other. Requeued after pre-emption, it skips those that are done."""
+class Task:
+    """Some runs, one after the other. Once requeued, it skips those that are done and resumes the one that was not."""
 
     def __call__(self, jobs: list[Job], checkout: str | None) -> None:
+        self._before = _achieved(jobs)
         if checkout:
             os.environ["DOMAINBED_PATH"] = checkout
-        get_engine(jobs[0].engine)
-        failures = run_in_pool(jobs, pool.local_slots(1))
+        try:
+            failures = run_in_pool(jobs, pool.local_slots(1))
+        except Stopped as stop:
+            # Now that the run is saved, submitit's own handler gets the signal, and asks `checkpoint`.
+            # After a SIGTERM it is for Slurm to requeue, which it does unless the task was cancelled.
+            signal.raise_signal(stop.number)
+            raise SystemExit(128 + stop.number) from None
         if failures:
             raise RuntimeError(f"{failures} runs failed. See `dbsharp sweep status`.")
+
+    def checkpoint(self, jobs: list[Job], checkout: str | None) -> submitit.helpers.DelayedSubmission | None:
+        """Requeue, unless a whole time limit went by without progress: the next one would end the same way."""
+        if _achieved(jobs) != getattr(self, "_before", None) or not _out_of_time():
+            return submitit.helpers.DelayedSubmission(Task(), jobs, checkout)
+        folder = next((job.folder for job in jobs if not job.folder.done.exists()), None)
+        if folder and folder.description.exists():
+            folder.describe(
+                error="Slurm's time limit came before anything could be saved, so the task was not requeued. "
+                "Raise `minutes` under [slurm], or use --loop native, which resumes."
+            )
+        return None
+
+
+def _achieved(jobs: list[Job]) -> list[int]:
+    """For each job the steps that are saved, or -1 once it is done."""
+    folders = [job.folder for job in jobs]
+    saved = [folder.read_description().progress if folder.state.exists() else None for folder in folders]
+    return [-1 if f.done.exists() else p.saved if p else 0 for f, p in zip(folders, saved, strict=True)]
+
+
+def _out_of_time() -> bool:
+    command = ["squeue", "--noheader", f"--jobs={submitit.JobEnvironment().job_id}", "--format=%e"]
+    end = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"SLURM_TIME_FORMAT": "%s"}).stdout
+    return end.strip().isdecimal() and int(end) - time.time() < WARNING_SECONDS + 70
 
 
 def check_available() -> None:
@@ -45,6 +79,15 @@ def array_limit() -> int:
     return max(1, int(found[1]))
 
 
+@contextmanager
+def _outside_any_allocation() -> Iterator[None]:
+    """Launched from inside one, sbatch would inherit its memory and the like. The user's own defaults stay."""
+    kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield
+
+
 def submit(jobs: list[Job], sweep: Sweep, options: dict[str, Any], checkout: Any) -> int:
     """Queue the jobs that no other launcher has queued meanwhile, and return how many those are."""
     limit, per_task = array_limit(), options.get("runs_per_task", 1)
@@ -52,11 +95,12 @@ def submit(jobs: list[Job], sweep: Sweep, options: dict[str, Any], checkout: Any
     logs = sweep.private.resolve() / "slurm"
     if re.search(r"[%\\\n]", str(logs)):
         raise UserError(f"Slurm cannot keep its logs in {logs}. Choose an --output_dir without % or \\.")
-    executor = submitit.SlurmExecutor(logs, MAX_TIMEOUTS, python=shlex.quote(sys.executable))
+    executor = submitit.SlurmExecutor(logs, max_num_timeout=10**6, python=shlex.quote(sys.executable))
     renamed = {"minutes": "time", "cpus": "cpus_per_task", "gpus": "gpus_per_node"}
     renamed |= {"max_running": "array_parallelism"}
     given = {renamed.get(name, name): value for name, value in options.items() if name != "runs_per_task"}
     executor.update_parameters(**{"job_name": "dbsharp", "time": 24 * 60, "wckey": None} | given)
+    executor.update_parameters(signal_delay_s=min(WARNING_SECONDS, 15 * given.get("time", 24 * 60)))
     executor.update_parameters(additional_parameters={"requeue": True})
     root = str(checkout.root) if checkout else None
     with sweep.editing() as manifest:
@@ -66,11 +110,12 @@ def submit(jobs: list[Job], sweep: Sweep, options: dict[str, Any], checkout: Any
         for start in range(0, len(tasks), limit):
             array = tasks[start : start + limit]
             try:
-                submitted = executor.map_array(Task(), array, [root] * len(array))
+                with _outside_any_allocation():
+                    submitted = executor.map_array(Task(), array, [root] * len(array))
             except submitit.core.utils.FailedJobError as error:
                 raise UserError(f"sbatch refused the jobs: {error}\nMend the spec's [slurm] table.") from None
             for task, handle in zip(array, submitted, strict=True):
-                manifest["slurm"] |= {job.folder.path.name: handle.job_id for job in task}
+                manifest.slurm |= {job.folder.path.name: handle.job_id for job in task}
             if "max_running" in options:
                 # The cap holds within an array, so each waits for the one before.
                 executor.update_parameters(dependency=f"afterany:{submitted[0].job_id.split('_')[0]}")

@@ -1,15 +1,17 @@
 """A sweep's description, from a TOML file or from DomainBed's flags."""
 
+import json
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict
 
-from domainbed_sharp.errors import UserError, unknown
-from domainbed_sharp.records.files import MAX_NESTING, read_utf8, too_deep
-from domainbed_sharp.records.job import ENGINES
+from msgspec import Meta
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.execution import FLAGS, Execution
+from domainbed_sharp.records.files import MAX_NESTING, open_text, too_deep
+from domainbed_sharp.records.schema import Count, Names, Number, Switch, Text, Whole, field_types, sifted
 from domainbed_sharp.records.settings import HookSettings
 
 if sys.version_info >= (3, 11):
@@ -21,69 +23,53 @@ MAX_SPEC_BYTES = 1_000_000
 ODD_SPACES = "[\u00a0\u2000-\u200d\u202f\u3000\ufeff]"  # which text copied from a web page brings
 
 Spec = dict[str, Any]
-Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for
+_FILLED = Meta(min_length=1)
+_Table = Annotated[dict[str, Any], Meta(description="a table")]
+_SomeNames = Annotated[Names, _FILLED]
+_Environments = Annotated[list[Whole | Annotated[list[Whole], _FILLED]], _FILLED]
 
 
-def _whole(value: Any, least: int = 0) -> bool:
-    return type(value) is int and least <= value < 2**31
+class _Scoped(TypedDict):
+    """What [dataset.NAME] and [algorithm.NAME] may override."""
+
+    n_trials: Count
+    n_hparams: Count
+    n_hparams_from: Whole
+    steps: Count
+    checkpoint_freq: Count
+    test_envs: Annotated[
+        Literal["single", "pairs"] | _Environments,
+        Meta(description='"single", "pairs", or a list such as [0, 1, [2, 3]]'),
+    ]
+    hparams: Annotated[dict[str, Any], Meta(description="a table of numbers, text and switches")]
+    grid: Annotated[dict[str, Annotated[list, _FILLED]], Meta(description="a table of lists, as in lr = [0.001, 0.01]")]
 
 
-def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list) and bool(value) and all(map(test, value))
+class _Top(_Scoped):
+    datasets: _SomeNames
+    algorithms: _SomeNames
+    task: Text
+    holdout_fraction: Number
+    uda_holdout_fraction: Number
+    skip_model_save: Switch
+    data_dir: Text
+    output_dir: Text
+    command_launcher: Text
+    jobs: Count
+    save_minutes: Annotated[float, Meta(ge=0, description="a number from 0 up")]
+    log: Annotated[list[Literal["tensorboard", "wandb"]], Meta(description='a list of "tensorboard" and "wandb"')]
+    hook: _Table
+    slurm: _Table
+    dataset: _Table
+    algorithm: _Table
 
 
-def _is_json(value: Any) -> bool:
-    if isinstance(value, (list, dict)):
-        return all(map(_is_json, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (str, int)) or (isinstance(value, float) and abs(value) < float("inf"))
-
-
-TEXT: Rule = (lambda v: isinstance(v, str) and "\0" not in v, "text in quotes")
-NAMES: Rule = (_list_of(TEXT[0]), 'a list of names, as in ["A", "B"]')
-SWITCH: Rule = (lambda v: isinstance(v, bool), "true or false")
-COUNT: Rule = (lambda v: _whole(v, 1), "a whole number from 1 up")
-NUMBER: Rule = (lambda v: type(v) in (int, float), "a number")
-TABLE: Rule = (lambda v: isinstance(v, dict), "a table")
-
-# What [dataset.NAME] and [algorithm.NAME] may override.
-SCOPED: dict[str, Rule] = {
-    "n_trials": COUNT,
-    "n_hparams": COUNT,
-    "n_hparams_from": (_whole, "a whole number from 0 up"),
-    "steps": COUNT,
-    "checkpoint_freq": COUNT,
-    "test_envs": (
-        lambda v: v in ("single", "pairs") or _list_of(lambda e: _whole(e) or _list_of(_whole)(e))(v),
-        '"single", "pairs", or a list such as [0, 1, [2, 3]]',
-    ),
-    "hparams": (lambda v: isinstance(v, dict) and _is_json(v), "a table of numbers, text and switches"),
-    "grid": (
-        lambda v: isinstance(v, dict) and all(map(_list_of(_is_json), v.values())),
-        "a table of lists, as in lr = [0.001, 0.01]",
-    ),
-}
-TOP: dict[str, Rule] = SCOPED | {
-    "datasets": NAMES,
-    "algorithms": NAMES,
-    "task": TEXT,
-    "holdout_fraction": NUMBER,
-    "uda_holdout_fraction": NUMBER,
-    "skip_model_save": SWITCH,
-    "engine": (lambda v: v in ENGINES, " or ".join(f'"{name}"' for name in ENGINES)),
-    "fast": SWITCH,
-    "data_dir": TEXT,
-    "output_dir": TEXT,
-    "command_launcher": TEXT,
-    "jobs": COUNT,
-    **dict.fromkeys(["hook", "slurm", "dataset", "algorithm"], TABLE),
-}
-_BY_KIND: dict[type, Rule] = {float: NUMBER, int: COUNT, str: TEXT, bool: SWITCH}
-_BY_KIND[list] = (lambda v: v == [] or NAMES[0](v), NAMES[1])
-HOOK: dict[str, Rule] = {field.name: _BY_KIND[field.metadata["kind"]] for field in fields(HookSettings)}
-SLURM: dict[str, Rule] = {
-    **dict.fromkeys(["partition", "account", "qos", "constraint", "exclude", "gres", "mem"], TEXT),
-    **dict.fromkeys(["minutes", "cpus", "gpus", "max_running", "runs_per_task"], COUNT),
-    "setup": (NAMES[0], "a list of shell lines to run before each task"),
+SCOPED, HOOK = field_types(_Scoped), field_types(HookSettings)
+TOP = field_types(_Top) | {name: field_types(Execution)[name] for name in FLAGS}
+SLURM = {
+    **dict.fromkeys(["partition", "account", "qos", "constraint", "exclude", "gres", "mem"], Text),
+    **dict.fromkeys(["minutes", "cpus", "gpus", "max_running", "runs_per_task"], Count),
+    "setup": Annotated[_SomeNames, Meta(description="a list of shell lines to run before each task")],
 }
 
 
@@ -94,7 +80,8 @@ def read_spec(path: Path) -> Spec:
     if path.stat().st_size > MAX_SPEC_BYTES:
         raise UserError(f"{path} is larger than {MAX_SPEC_BYTES:,} bytes, which no spec needs.")
     try:
-        text = read_utf8(path).decode()
+        with open_text(path, "strict") as file:
+            text = file.read()
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     deep = UserError(f"{path} is nested deeper than {MAX_NESTING} levels, which no spec needs.")
@@ -122,21 +109,21 @@ def checked(spec: Spec) -> tuple[Spec, list[str]]:
     """The spec without its misspelt keys and mistyped values, and a message for each of those."""
     problems: list[str] = []
 
-    def table(values: Spec, rules: dict[str, Rule], prefix: str = "") -> Spec:
-        good = {}
-        for key, value in values.items():
-            if key not in rules:
-                problems.append(unknown(f"key in [{prefix[:-1]}]" if prefix else "key", key, rules))
-            elif not rules[key][0](value):
-                problems.append(f"{prefix}{key} must be {rules[key][1]}, not {value!r:.80}.")
-            else:
-                good[key] = value
+    def table(values: Spec, types: dict[str, Any], name: str = "") -> Spec:
+        good, found = sifted(values, types, name)
+        problems.extend(found)
+        for key in {"hparams", "grid"} & set(good) if "grid" in types else ():
+            try:
+                json.dumps(good[key], allow_nan=False)  # TOML also has dates, inf and nan
+            except (TypeError, ValueError):
+                where = f"{name}{'.' * bool(name)}{key}"
+                problems.append(f"{where} must be a table of numbers, text and switches, not {good.pop(key)!r:.80}.")
         return good
 
     good = table(spec, TOP)
-    for name, rules in (("hook", HOOK), ("slurm", SLURM)):
-        good[name] = table(good.get(name, {}), rules, f"{name}.")
+    for name, types in (("hook", HOOK), ("slurm", SLURM)):
+        good[name] = table(good.get(name, {}), types, name)
     for scope in ("dataset", "algorithm"):
-        sections = table(good.get(scope, {}), dict.fromkeys(good.get(scope, {}), TABLE), f"{scope}.")
-        good[scope] = {name: table(values, SCOPED, f"{scope}.{name}.") for name, values in sections.items()}
+        sections = table(good.get(scope, {}), dict.fromkeys(good.get(scope, {}), _Table), scope)
+        good[scope] = {name: table(values, SCOPED, f"{scope}.{name}") for name, values in sections.items()}
     return good, problems

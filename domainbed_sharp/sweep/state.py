@@ -3,19 +3,21 @@
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files, locks
-from domainbed_sharp.records.folder import FORMAT, NewerFormat, RunFolder, find_runs, read_versioned
+from domainbed_sharp.records.description import Description, Progress
+from domainbed_sharp.records.execution import Execution
+from domainbed_sharp.records.folder import RunFolder, find_runs
+from domainbed_sharp.records.schema import NewerFormat, Version, read_versioned
 
 # "unknown" is an unfinished folder of plain DomainBed's, which looks the same queued, running or crashed.
-STATES = ("waiting", "running", "done", "failed", "unknown")
-MANIFEST_KINDS = {"jobs": dict, "slurm": dict, "data_dirs": list, "engine": str, "fast": bool}
+STATES = ("waiting", "running", "done", "failed", "unknown", "interrupted", "resumable")
+STOPPED = ("failed", "interrupted", "resumable")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,26 @@ class State:
     name: str
     error: str | None = None
     queued: bool = False  # in Slurm
+    description: Description | None = None
+
+    @property
+    def progress(self) -> Progress | None:
+        return self.description.progress if self.description else None
+
+
+@dataclass
+class Manifest:
+    format: Version
+    jobs: dict[str, str] = field(default_factory=dict)  # titles, by folder
+    slurm: dict[str, str] = field(default_factory=dict)  # task ids, by folder
+    data_dirs: list[str | None] = field(default_factory=list)
+    engine: str | None = None
+    fast: bool = False
+    execution: Execution | None = None
+
+    @property
+    def executed(self) -> Execution | None:
+        return self.execution or (Execution.unrecorded(self.engine, self.fast) if self.engine else None)
 
 
 class Sweep:
@@ -33,12 +55,11 @@ class Sweep:
         self.private = self.root / ".dbsharp"
         self._manifest = self.private / "sweep.json"
 
-    def manifest(self) -> dict[str, Any]:
-        found = read_versioned(self._manifest, MANIFEST_KINDS)
-        return {"format": FORMAT, "jobs": {}, "slurm": {}} | {k: v for k, v in found.items() if v is not None}
+    def manifest(self) -> Manifest:
+        return read_versioned(self._manifest, Manifest)
 
     @contextmanager
-    def editing(self) -> Iterator[dict[str, Any]]:
+    def editing(self) -> Iterator[Manifest]:
         """The manifest, for one process at a time. Changes are kept even if the block fails."""
         with locks.holding(self.private / "sweep.lock", patience=600):
             manifest = self.manifest()
@@ -51,7 +72,7 @@ class Sweep:
         return [run for run in find_runs(self.root) if _looks_like_a_run(run)] if self.root.is_dir() else []
 
     def states(self, folders: list[RunFolder]) -> list[State]:
-        submitted = self.manifest()["slurm"]
+        submitted = self.manifest().slurm
         queue = _slurm_queue() if any(folder.path.name in submitted for folder in folders) else set()
         live = _plain_runs_here()
         return [_state(folder, submitted.get(folder.path.name) in queue, live) for folder in folders]
@@ -71,21 +92,26 @@ def _looks_like_a_run(folder: RunFolder) -> bool:
 
 
 def _state(folder: RunFolder, queued: bool, plain_live: set[str]) -> State:
-    if folder.is_live():
-        return State("running")
+    live = folder.is_live()
     try:
         description = folder.read_description()
     except NewerFormat:
         raise
     except UserError as damage:
-        return State("done") if folder.done.exists() else State("unknown", str(damage))
-    error = description.get("error")
-    if folder.done.exists() and not (description.get("stage") == "measuring" and folder.model.exists()):
-        return State("done", error)
+        return State("running") if live else State("done") if folder.done.exists() else State("unknown", str(damage))
+    if live:
+        return State("running", description=description)
+    if folder.done.exists() and not folder.lacks_measures(description):
+        return State("done", description.error, description=description)
     if queued:
-        return State("waiting", queued=True)
-    if "job" in description:
-        return State("failed", error or f"Interrupted while {description.get('stage')}.")
+        return State("waiting", queued=True, description=description)
+    if description.job and description.error:
+        return State("failed", description.error, description=description)
+    if description.job and folder.state.exists():
+        return State("resumable", description=description)
+    if description.job:
+        stage = description.stage.value if description.stage else "starting"
+        return State("interrupted", f"Interrupted while {stage}.", description=description)
     if not folder.path.exists() or folder.was_claimed():
         return State("waiting")
     return State("running") if folder.path.name in plain_live else State("unknown", _last_line(folder))

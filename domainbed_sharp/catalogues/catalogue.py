@@ -1,0 +1,134 @@
+"""What a catalogue provides, and what is built on that in the same way for both."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import version
+from platform import python_version
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from domainbed_sharp import __version__
+from domainbed_sharp.algorithms import hparams as hparams_module
+from domainbed_sharp.algorithms.composite import Composite
+from domainbed_sharp.algorithms.recipe import Recipe
+from domainbed_sharp.data.environments import split_environments
+from domainbed_sharp.data.features import FrozenFeatures
+from domainbed_sharp.data.splits import Batch, Split
+from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.execution import Execution
+from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
+from domainbed_sharp.state.isolation import forked_generators
+
+Key = tuple[int, str]
+Streams = dict[Key, tuple[int, Tensor | None]]  # for each split that is trained on, its seed and its examples' weights
+
+
+class Catalogue(ABC):
+    name: str  # as --engine spells it
+    code: str = __version__  # a fingerprint of the code, as it was imported
+    checkout: Any = None
+    bases: Mapping[str, type]
+    datasets: Mapping[str, Any]
+
+    @abstractmethod
+    def base_hparams(self, base: str, dataset: str, seed: int | None) -> dict[str, Any]:
+        """A base algorithm's defaults, or with a seed a random draw."""
+
+    @abstractmethod
+    def streams(self, splits: dict[Key, Split], args: Mapping[str, Any], hparams: Mapping[str, Any]) -> Streams:
+        """How the native loop draws its batches."""
+
+    @abstractmethod
+    def evaluation_seed(self, seed: int, n_earlier: int) -> int:
+        """What draws the augmentation in a checkpoint's evaluation."""
+
+    @abstractmethod
+    def accuracy(self, model: Any, batches: Iterable[Batch], device: str) -> float:
+        """Leaves the model in training mode."""
+
+    def default_loop(self, job: Job) -> Literal["script", "native"]:
+        return "native"
+
+    def explaining_faults(self, algorithm: str) -> AbstractContextManager[Any]:
+        """A block in which a known fault of the catalogue's own code is reported as that."""
+        return nullcontext()
+
+    def building(self, hparams: Mapping[str, Any], pretrained: bool = True) -> AbstractContextManager[Any]:
+        """The block in which algorithms are built and trained, with the backbone that `hparams` names."""
+        return nullcontext()
+
+    def defaults(self) -> tuple[list[str], list[str]]:
+        """The datasets and algorithms of a sweep that names none."""
+        return ["RotatedMNIST5k"], ["ERM"]
+
+    def launchers(self) -> dict[str, Any]:
+        """Launchers of the catalogue's own, each a function of a list of shell commands."""
+        return {}
+
+    def check_data(self, dataset: str, data_dir: str | None) -> None:
+        """Refuse early if the dataset's files are known to be missing."""
+        self.environment_names(dataset, data_dir)
+
+    def open_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
+        return self.dataset_class(args["dataset"])(args["data_dir"], args["test_envs"], hparams)
+
+    def recipe(self, algorithm: str) -> Recipe:
+        return Recipe.parse(algorithm, self.bases)
+
+    def dataset_class(self, name: str) -> Any:
+        if name not in self.datasets:
+            raise UserError(unknown(f"dataset of the {self.name} engine,", name, self.datasets))
+        return self.datasets[name]
+
+    def environment_names(self, dataset: str, data_dir: str | None) -> list[str]:
+        cls = self.dataset_class(dataset)
+        if hasattr(cls, "environment_names"):
+            return cls.environment_names(data_dir)
+        return [str(name) for name in cls.ENVIRONMENTS or ()]
+
+    def registry_hparams(self, algorithm: str, dataset: str, seed: int | None) -> dict[str, Any]:
+        """The base's hyper-parameters and ours, before --hparams."""
+        recipe = self.recipe(algorithm)
+        base = recipe.base if recipe.base in self.bases else "ERM"
+        values = self.base_hparams(base, getattr(self.dataset_class(dataset), "HPARAMS_LIKE", dataset), seed)
+        values = {name: hparams_module.plain(value) for name, value in values.items()}
+        return values | hparams_module.draw(recipe.search_space(), dataset, seed)
+
+    def hparams(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        seed = seed_hash(args["hparams_seed"], args["trial_seed"]) if args["hparams_seed"] else None
+        return self.registry_hparams(args["algorithm"], args["dataset"], seed) | parse_hparams(args["hparams"])
+
+    def make_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
+        if not hparams.get("frozen_features"):
+            return self.open_dataset(args, hparams, execution)
+        images = self.open_dataset(args, {**hparams, "data_augmentation": False}, execution)
+        # Forked, so that the run which fills the cache trains like those that find it full.
+        with forked_generators():
+            return FrozenFeatures(images, hparams["frozen_features"], default_device())
+
+    def split_examples(self, dataset: Any, args: Mapping[str, Any]) -> dict[Key, Any]:
+        return split_environments(dataset, args)
+
+    def splits(self, dataset: Any, args: Mapping[str, Any], execution: Execution) -> dict[Key, Split]:
+        examples = self.split_examples(dataset, args)
+        return {key: Split(own, dataset.N_WORKERS, execution) for key, own in examples.items()}
+
+    def make_algorithm(
+        self, name: str, input_shape: Sequence[int], n_classes: int, n_domains: int, hparams: dict[str, Any]
+    ) -> Any:
+        recipe = self.recipe(name)
+        base = recipe.base_class(self.bases)(input_shape, n_classes, n_domains, hparams)
+        return Composite(base, recipe, hparams) if recipe.step_rule or recipe.averager else base
+
+    def provenance(self) -> dict[str, Any]:
+        """For run.json."""
+        versions = {"domainbed_sharp": __version__, "python": python_version()}
+        versions |= {name: version(name) for name in ("torch", "torchvision", "numpy")}
+        return {"domainbed_commit": None, "code": self.code, "versions": versions, "threads": torch.get_num_threads()}
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"

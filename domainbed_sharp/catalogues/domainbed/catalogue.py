@@ -1,0 +1,139 @@
+"""DomainBed's algorithms, datasets and hyper-parameters, with ours beside them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import timm
+import torch
+import torchvision
+
+from domainbed_sharp.catalogues.catalogue import Catalogue, Key, Streams
+from domainbed_sharp.catalogues.domainbed import datasets
+from domainbed_sharp.catalogues.domainbed.checkout import Checkout, is_upstream_script
+from domainbed_sharp.catalogues.domainbed.host import import_host
+from domainbed_sharp.data import DATASETS
+from domainbed_sharp.data.backbones import Backbone, chosen_backbone
+from domainbed_sharp.data.environments import split_environments
+from domainbed_sharp.data.splits import Batch, Split
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.execution import Execution
+from domainbed_sharp.records.job import Job
+from domainbed_sharp.state.patching import patched
+
+# By base algorithm: text in the exception, and what DomainBed does wrong.
+HOST_FAULTS = {
+    "TRM": (("CUDA", "NVIDIA"), "calls .cuda(), so it needs a GPU"),
+    "RDM": (("CUDA", "NVIDIA"), "calls .cuda(), so it needs a GPU"),
+    "Fishr": (("grad_batch", "backpack"), "needs BackPACK 1.3 and a torch of its time"),
+}
+
+
+class DomainBed(Catalogue):
+    name = "domainbed"
+
+    def __init__(self, checkout: Checkout) -> None:
+        self.checkout = checkout
+        self.code, self._git = checkout.code_print(), checkout.git_state()
+        self.script_source = checkout.train_script.read_bytes()
+        self._misc = import_host(checkout, "lib.misc")
+        algorithms, own = import_host(checkout, "algorithms"), import_host(checkout, "datasets")
+        registry = import_host(checkout, "hparams_registry")
+        self._networks = import_host(checkout, "networks")
+        self._default_hparams, self._random_hparams = registry.default_hparams, registry.random_hparams
+        self._listed = [name for name in own.DATASETS if "Debug" not in name], list(algorithms.ALGORITHMS)
+        # A fork may define a class without adding it to DomainBed's lists.
+        self.bases = {
+            name: cls
+            for name, cls in vars(algorithms).items()
+            if isinstance(cls, type) and hasattr(cls, "update") and hasattr(cls, "predict")
+            if name in algorithms.ALGORITHMS or not name.startswith(("Abstract", "Algorithm"))
+        }
+        self.datasets = DATASETS | {
+            name: cls
+            for name, cls in vars(own).items()
+            if isinstance(cls, type) and (name in own.DATASETS or getattr(cls, "ENVIRONMENTS", None))
+        }
+
+    def defaults(self) -> tuple[list[str], list[str]]:
+        return self._listed
+
+    def base_hparams(self, base: str, dataset: str, seed: int | None) -> dict[str, Any]:
+        return self._default_hparams(base, dataset) if seed is None else self._random_hparams(base, dataset, seed)
+
+    def check_data(self, dataset: str, data_dir: str | None) -> None:
+        super().check_data(dataset, data_dir)
+        datasets.check_files(dataset, self.dataset_class(dataset), data_dir)
+
+    def open_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
+        return datasets.open_dataset(self.dataset_class(args["dataset"]), args, hparams, execution.own_loaders)
+
+    @contextmanager
+    def building(self, hparams: Mapping[str, Any], pretrained: bool = True) -> Iterator[None]:
+        with ExitStack() as stack:
+            if chosen_backbone(hparams):
+                stack.enter_context(patched(self._networks, "Featurizer", partial(Backbone, pretrained=pretrained)))
+                # URM accepts only featurizers of DomainBed's own types, and this one is now never built.
+                stack.enter_context(patched(self._networks, "MNIST_CNN", Backbone))
+            elif not pretrained:
+                builders = [
+                    (timm, "create_model"),
+                    (torchvision.models, "resnet18"),
+                    (torchvision.models, "resnet50"),
+                ]
+                for owner, name in builders:
+                    stack.enter_context(patched(owner, name, partial(_untrained, getattr(owner, name))))
+            yield
+
+    def launchers(self) -> dict[str, Any]:
+        return import_host(self.checkout, "command_launchers").REGISTRY
+
+    def provenance(self) -> dict[str, Any]:
+        return super().provenance() | self._git
+
+    def default_loop(self, job: Job) -> Literal["script", "native"]:
+        """Ours only where it is known to do what the checkout's train.py would."""
+        same = is_upstream_script(self.script_source, with_uda=bool(job.args["uda_holdout_fraction"]))
+        return "native" if job.execution.fast and same and not job.fork_flags else "script"
+
+    # The checkout's own helpers do the rest, as they do for train.py, since a fork may have changed them.
+
+    def split_examples(self, dataset: Any, args: Mapping[str, Any]) -> dict[Key, Any]:
+        return split_environments(dataset, args, self._misc.split_dataset, self._misc.seed_hash)
+
+    def streams(self, splits: dict[Key, Split], args: Mapping[str, Any], hparams: Mapping[str, Any]) -> Streams:
+        # Of every split and in train.py's order, because reading an augmented example draws on the generators.
+        weighed = sorted(splits, key=lambda key: key[0]) if hparams["class_balanced"] else []
+        weights = {key: self._misc.make_weights_for_balanced_classes(splits[key].examples) for key in weighed}
+        trained = [(e, name) for e, name in splits if name == "uda" or (name == "in" and e not in args["test_envs"])]
+        return {key: (stream_seed(), weights.get(key)) for key in trained}
+
+    def evaluation_seed(self, seed: int, n_earlier: int) -> int:
+        return seed + n_earlier + 1
+
+    def accuracy(self, model: Any, batches: Iterable[Batch], device: str) -> float:
+        return self._misc.accuracy(model, batches, None, device)
+
+    @contextmanager
+    def explaining_faults(self, algorithm: str) -> Iterator[None]:
+        try:
+            yield
+        except (AssertionError, AttributeError, RuntimeError) as error:
+            base = self.recipe(algorithm).base
+            signs, fault = HOST_FAULTS.get(base, ((), ""))
+            if not any(sign in str(error) for sign in signs):
+                raise
+            raise UserError(
+                f"DomainBed's own {base} {fault}; it fails here without the plugin too ({error}). "
+                "Run it where it works, or leave it out."
+            ) from error
+
+
+def stream_seed() -> int:
+    """The seed of a stream of batches, which both loops draw where train.py makes its loader."""
+    return int(torch.randint(2**31, ()))
+
+
+def _untrained(build: Any, *args: Any, pretrained: Any = None, weights: Any = None, **kwargs: Any) -> Any:
+    return build(*args, **kwargs)

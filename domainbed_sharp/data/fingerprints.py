@@ -1,0 +1,55 @@
+"""What a dataset holds, in a form that shows whether it has changed. Where it lies does not count."""
+
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from domainbed_sharp.data.cache import cache_folder, digest, file_stamp
+from domainbed_sharp.data.splits import is_in_memory
+from domainbed_sharp.records import files
+from domainbed_sharp.records.description import DataPrint
+
+TENSOR_SAMPLE = 512  # inputs of each environment; all of its labels count
+
+
+def data_print(dataset: Any) -> DataPrint:
+    """Of the dataset as it was opened, before any cache stands in for it."""
+    dataset = getattr(dataset, "original", dataset)
+    environments = [dataset[env] for env in range(len(dataset))]
+    sizes = tuple(map(len, environments))
+    if all(map(is_in_memory, environments)):
+        parts = [part for x, y in (e.tensors for e in environments) for part in (x[:: 1 + len(x) // TENSOR_SAMPLE], y)]
+        return DataPrint(sizes, tensors=digest(part.cpu().float().numpy().tobytes() for part in parts))
+    listed = [samples for environment in environments if (samples := file_samples(environment))]
+    return DataPrint(sizes, digest(map(contents_print, listed)) if len(listed) == len(sizes) else None)
+
+
+def file_samples(environment: Any) -> list[tuple[str, int]] | None:
+    """The (path, label) pairs of an environment that is a folder of files."""
+    samples = getattr(environment, "samples", None)
+    first = samples[0] if isinstance(samples, list) and samples else None
+    return samples if isinstance(first, tuple) and len(first) == 2 and Path(str(first[0])).is_file() else None
+
+
+def contents_print(samples: list[tuple[str, int]]) -> str:
+    """The files are read once. From then on their sizes and times vouch for them."""
+    memo = cache_folder() / "fingerprints" / digest((file_stamp(path), label) for path, label in samples)
+    if memo.is_file() and len(known := memo.read_text()) == 32:
+        return known
+    found = digest((zlib.crc32(Path(path).read_bytes()), label) for path, label in samples)
+    with suppress(OSError):  # then they are read again next time
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        files.write_bytes(memo, found.encode())
+    return found
+
+
+def environment_names(dataset: Any) -> list[str]:
+    names = list(getattr(dataset, "ENVIRONMENTS", None) or ())
+    return [str(name) for name in (names if len(names) == len(dataset) else range(len(dataset)))]
+
+
+def class_names(dataset: Any) -> list[str]:
+    dataset = getattr(dataset, "original", dataset)
+    names = list(getattr(dataset[len(dataset) - 1], "classes", ()))
+    return [str(name) for name in (names if len(names) == dataset.num_classes else range(dataset.num_classes))]

@@ -1,0 +1,128 @@
+"""Batches of a split. Tensors in memory are indexed directly, and anything else gets few workers."""
+
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+
+from domainbed_sharp.data.environments import n_cores
+from domainbed_sharp.records.execution import SEEDED_BY_STEP, Execution
+from domainbed_sharp.records.job import seed_hash
+from domainbed_sharp.state.isolation import forked_generators
+
+EVAL_BATCH = 64  # DomainBed's; predictions that depend on the batch are defined at this size
+LARGE_BATCH_VALUES = 2**19  # input values to a large batch: 668 digits, but no more than 64 photographs
+
+Batch = tuple[Tensor, Tensor]
+
+
+def _whole(examples: Any) -> tuple[Any, Tensor]:
+    """The environment that a split is a part of, and the split's rows in it."""
+    rows = torch.arange(len(examples))
+    while True:
+        if type(examples) is Subset:
+            examples, keys = examples.dataset, examples.indices
+        elif type(examples).__name__ == "_SplitDataset":  # DomainBed's own Subset
+            examples, keys = examples.underlying_dataset, examples.keys
+        else:
+            return examples, rows
+        rows = torch.as_tensor(keys, dtype=torch.long)[rows]
+
+
+def is_in_memory(environment: Any) -> bool:
+    return type(environment) is TensorDataset and len(environment.tensors) == 2
+
+
+class Split:
+    """Fetches batches of `examples` by position, without drawing on the global generators."""
+
+    def __init__(self, examples: Any, workers: int = 0, execution: Execution | None = None) -> None:
+        self.examples = examples
+        self._environment, self._rows = _whole(examples)
+        self.in_memory = is_in_memory(self._environment)
+        self._gathered: Batch | None = None
+        self._workers = max(1, min(workers, n_cores()))
+        self._seeded = execution is None or execution.path_version >= SEEDED_BY_STEP
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def _fetch(self, positions: Iterable[Tensor], seed: int, start: int = 0) -> Iterator[Batch]:
+        """A batch for each of `positions`, from the one numbered `start`."""
+        numbered = islice(enumerate(positions), start, None)
+        if self.in_memory:
+            x, y = self._environment.tensors
+            chosen = (self._rows[wanted] for _, wanted in numbered)
+            return ((x.index_select(0, rows), y.index_select(0, rows)) for rows in chosen)
+        options: dict[str, Any] = {"num_workers": self._workers, "worker_init_fn": _outlast_a_stop}
+        options["generator"] = torch.Generator().manual_seed(seed)
+        if self._seeded:
+            requests = ((seed_hash(seed, number), wanted.tolist()) for number, wanted in numbered)
+            return _pairs(DataLoader(_SeededBatches(self.examples), None, sampler=requests, **options))
+        # Each worker draws its augmentation from one sequence, so the way back to a batch is through all before it.
+        lists = (wanted.tolist() for wanted in positions)
+        return islice(_pairs(DataLoader(self.examples, batch_sampler=lists, **options)), start, None)
+
+    def in_order(self, batch_size: int, seed: int, limit: int | None = None) -> Iterator[tuple[Any, ...]]:
+        """One pass over the split, or its first `limit` examples, as (x, y, positions)."""
+        size = min(len(self), limit or len(self))
+        positions = torch.arange(size).split(batch_size)
+        if self.in_memory and limit is None:
+            # Gathered once for all passes, and again if a model has changed its input in place.
+            if self._gathered is None or self._gathered[0]._version:
+                self._gathered = next(self._fetch([torch.arange(size)], seed))
+            batches: Iterable[Batch] = zip(*(part.split(batch_size) for part in self._gathered), strict=True)
+        else:
+            batches = self._fetch(positions, seed)
+        for (x, y), wanted in zip(batches, positions, strict=True):
+            yield x, y, wanted.numpy()
+
+    def endless(self, batch_size: int, seed: int, weights: Tensor | None = None, start: int = 0) -> Iterator[Batch]:
+        """Batches drawn with replacement, uniformly or by `weights`, from the one for step `start`."""
+        generator = torch.Generator().manual_seed(seed)
+
+        def draws() -> Iterator[Tensor]:
+            while True:
+                count = 100 * batch_size
+                if weights is None:
+                    yield from torch.randint(len(self), (count,), generator=generator).split(batch_size)
+                else:
+                    yield from torch.multinomial(weights, count, True, generator=generator).split(batch_size)
+
+        return self._fetch(draws(), seed + 1, start)
+
+    def balancing_weights(self) -> Tensor:
+        """Weights under which every class present is drawn equally often."""
+        labels = torch.cat([y for _, y, _ in self.in_order(EVAL_BATCH, seed=0)])
+        return 1 / torch.bincount(labels)[labels].double()
+
+
+class _SeededBatches(torch.utils.data.Dataset):
+    """Each batch has a seed of its own, so it is the same whichever worker makes it, and whenever."""
+
+    def __init__(self, examples: Any) -> None:
+        self._examples = examples
+
+    def __getitem__(self, request: tuple[int, list[int]]) -> Any:
+        with forked_generators(request[0]):
+            return default_collate([self._examples[position] for position in request[1]])
+
+
+def _pairs(loader: DataLoader) -> Iterator[Batch]:
+    for x, y in loader:  # noqa: UP028 (a loader gives lists)
+        yield x, y
+
+
+def _outlast_a_stop(worker: int) -> None:
+    """A scheduler signals every process of a run. If a worker died of it, torch would break off the step."""
+    if callable(signal.getsignal(signal.SIGTERM)):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(120))
+
+
+def large_batch(input_shape: Sequence[int]) -> int:
+    return min(2048, max(EVAL_BATCH, LARGE_BATCH_VALUES // torch.Size(input_shape).numel()))

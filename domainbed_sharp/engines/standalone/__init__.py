@@ -1,1 +1,0 @@
-"""ERM and a train loop of our own, for where there is no DomainBed checkout."""

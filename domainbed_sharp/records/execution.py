@@ -1,0 +1,105 @@
+"""How a run is carried out, as opposed to what it trains."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Final, Literal, NamedTuple
+
+from msgspec import Meta
+
+from domainbed_sharp.records.schema import Switch
+
+ENGINES = ("domainbed", "standalone")
+LOOPS = ("script", "native")
+TRACKERS = ("tensorboard", "wandb")
+
+# The versions of the data path. They differ only where examples are made as they are read, as photographs are.
+DataPath = Literal[0, 1, 2]
+DOMAINBED_LOADERS: Final = 0
+SEEDED_BY_WORKER: Final = 1
+SEEDED_BY_STEP: Final = 2
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The `execution` of run.json. The fields down to `shared_start` are also flags, and keys of a spec.
+
+    A field that is None in a job is settled when its run starts.
+    """
+
+    engine: Annotated[Literal["domainbed", "standalone"], Meta(description='"domainbed" or "standalone"')] = "domainbed"
+    fast: Switch = False
+    loop: Annotated[Literal["script", "native"], Meta(description='"script" or "native"')] | None = None
+    data_path: Annotated[DataPath, Meta(description="1 or 2")] | None = None
+    shared_start: Annotated[Literal["random"], Meta(description='"random"')] | None = None
+    device: str | None = None
+    in_memory: bool | None = None  # whether the whole dataset is tensors
+
+    @classmethod
+    def asked(cls, values: dict[str, Any]) -> "Execution":
+        """From flags or a spec. The native loop cannot use DomainBed's loaders, so there it brings --fast with it."""
+        asked = cls(**{name: values[name] for name in FLAGS if name in values})
+        return replace(asked, fast=True) if (asked.engine, asked.loop) == ("domainbed", "native") else asked
+
+    @classmethod
+    def unrecorded(cls, engine: str, fast: bool) -> "Execution":
+        """That of a run by plain DomainBed or by 0.1.0."""
+        known: Any = engine
+        then = cls(known, fast, "native" if engine == "standalone" else "script")
+        return replace(then, data_path=SEEDED_BY_WORKER if then.own_loaders else DOMAINBED_LOADERS)
+
+    @property
+    def own_loaders(self) -> bool:
+        return self.fast or self.engine == "standalone"
+
+    @property
+    def fused_adam(self) -> bool:
+        return self.fast and self.engine == "domainbed"
+
+    @property
+    def path_version(self) -> DataPath:
+        return (self.data_path or SEEDED_BY_STEP) if self.own_loaders else DOMAINBED_LOADERS
+
+    def following(self, earlier: "Execution | None") -> "Execution":
+        """On the data path of the `earlier` runs that it continues, unless another was asked for."""
+        if earlier and self.data_path is None and earlier.path_version == SEEDED_BY_WORKER and self.own_loaders:
+            return replace(self, data_path=SEEDED_BY_WORKER)
+        return self
+
+    def flags(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in FLAGS}
+
+    def numerics(self) -> dict[str, Any]:
+        """The settings that change the numbers. The loop and the device do not count."""
+        return {name: getattr(self, name) for name in FLAGS if name != "loop"} | {"data_path": self.path_version}
+
+    def differences(self, other: "Execution") -> list[str]:
+        """The flags with which this was trained, where `other` would give different numbers."""
+        mine, theirs = self.numerics(), other.numerics()
+        if self.own_loaders != other.own_loaders:
+            del mine["data_path"]  # which then only follows from --fast
+        return [
+            f"with{'out' * (not value)} --{name}" + f" {value}" * (bool(value) and value is not True)
+            for name, value in mine.items()
+            if value != theirs[name]
+        ]
+
+    def problems(self) -> list[str]:
+        found = []
+        if (self.engine, self.loop) == ("standalone", "script"):
+            found.append("--loop script runs DomainBed's train.py, which the standalone engine lacks. Leave one out.")
+        if self.data_path is not None and self.data_path != self.path_version:
+            found.append("--data_path is 1 or 2, and chooses among the loaders of --fast. Add --fast, or leave it out.")
+        return found
+
+
+FLAGS = tuple(field.name for field in fields(Execution) if field.name not in ("device", "in_memory"))
+
+
+class Seeds(NamedTuple):
+    """What deals the data into environments, draws the initial weights, and draws everything in training.
+
+    Where they are equal, as they are by default, one sequence of numbers serves all three as in DomainBed.
+    """
+
+    data: int
+    weights: int
+    batches: int

@@ -1,0 +1,1 @@
+"""Saving, restoring and isolating weights, modes and generators."""

@@ -1,0 +1,74 @@
+"""Copying, saving and loading weights."""
+
+import io
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records import files
+from domainbed_sharp.state.isolation import assign_buffer
+
+MODEL_FILE_KEYS = ("args", "model_input_shape", "model_num_classes", "model_num_domains", "model_hparams")
+
+
+def copy_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict on the CPU. A tensor that has several names is copied once."""
+    copies: dict[tuple, Tensor] = {}
+    state = model.state_dict()
+    for name, value in state.items():
+        place = (value.data_ptr(), value.shape, value.stride(), value.dtype)
+        if place not in copies:
+            copies[place] = value.to("cpu", copy=True)
+        state[name] = copies[place]
+    return state
+
+
+def load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
+    """A strict load, but for what appears in training: Fish's inner network and GroupDRO's weights `q`."""
+    own = model.state_dict()
+    state = {k: v for k, v in state.items() if k in own or not k.startswith("network_inner.")}
+    for path, buffer in model.named_buffers():
+        if path in state and not buffer.numel():
+            owner, _, name = path.rpartition(".")
+            assign_buffer(model.get_submodule(owner), name, state[path].to(buffer.device))
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise UserError(
+            f"The saved weights do not fit the model that is built now: {str(error)[:300]}\n"
+            "Use the DomainBed checkout that trained them."
+        ) from error
+
+
+def write_model_file(path: Path, saved: dict[str, Any]) -> None:
+    """Write a file in the form of DomainBed's model.pkl."""
+    # Through memory, because torch.save reports a full disk as an obscure RuntimeError.
+    content = io.BytesIO()
+    torch.save(saved, content)
+    files.write_bytes(path, content.getvalue())
+
+
+def read_model_file(path: Path) -> dict[str, Any]:
+    """Load onto the CPU without running code. Numpy scalars, which random hyper-parameters are, are allowed."""
+    scalar = np.float64(0).__reduce__()[0]
+    allowed: list[Any] = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    allowed += [np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}]
+    if not path.is_file():
+        raise UserError(f"There is no checkpoint {path}. A run with --skip_model_save leaves none.")
+    try:
+        with torch.serialization.safe_globals(allowed):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if named:
+            raise UserError(f"Refusing {path}: loading it would run code ({named[1]}).") from None
+        raise UserError(f"{path} is damaged or not a checkpoint. Copy it again, or retrain.") from error
+    if not isinstance(saved, dict) or not all(k in saved for k in (*MODEL_FILE_KEYS, "model_dict")):
+        raise UserError(f"{path} is not in the form of DomainBed's model.pkl.")
+    return saved

@@ -1,0 +1,128 @@
+"""Taking one job from whatever its folder holds to `done`."""
+
+import errno
+import os
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from domainbed_sharp.catalogues import get_catalogue
+from domainbed_sharp.catalogues.checks import job_problems, unknown_hparams
+from domainbed_sharp.errors import RunFailed, UserError, describe, refuse, warn
+from domainbed_sharp.records import warnings
+from domainbed_sharp.records.description import Description, Stage
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.job import Job, changes, parse_hparams, trained_args
+from domainbed_sharp.train.attempt import Attempt
+from domainbed_sharp.train.native import NativeLoop
+from domainbed_sharp.train.script import ScriptLoop
+from domainbed_sharp.train.trackers import tracker_problems
+from domainbed_sharp.trained.measuring import remeasure
+
+
+def train(job: Job) -> None:
+    """`dbsharp train`: check the job, then run it."""
+    catalogue, args = get_catalogue(job.execution.engine), job.args
+    refuse([*job_problems(catalogue, job), *tracker_problems(job.log)], "Cannot train")
+    pairs = [(args["algorithm"], args["dataset"])]
+    for message in unknown_hparams(catalogue, parse_hparams(args["hparams"]), pairs):
+        warn(f"{message} It has no effect unless your own code reads it.")
+    if not run_job(job):
+        raise _used(job.folder, "a finished run")
+
+
+def run_job(job: Job, launched: float | None = None) -> bool:
+    """Do what is left of the job, and say whether anything was.
+
+    A job that was started after the time `launched` and failed is another launcher's, and is not repeated.
+    """
+    folder, error = job.folder, None
+    with folder.claim(), warnings.listening(folder.keep_warning):
+        before = folder.read_description()
+        if before.error and launched and before.started > launched:
+            raise RunFailed(before.error)
+        job = replace(job, execution=job.execution.following(before.executed if before.job else None))
+        differences = _differences(before, job)
+        ours, resumable = before.job and not differences, folder.state.exists() and not folder.done.exists()
+        if ours and before.stage is Stage.COMPLETE and not folder.done.exists():
+            folder.mark_done()
+        elif ours and folder.lacks_measures(before) and not resumable:
+            error = _measure_again(job)
+        elif folder.done.exists():
+            return False
+        elif not ours and (resumable or folder.results.exists() or folder.model.exists()):
+            raise _used(folder, "the records of another run" + f" ({'; '.join(differences)})" * bool(differences))
+        else:
+            error = _train(job, resumable)
+    if error:
+        kept = "DomainBed's records are kept."
+        if folder.model.exists():
+            kept = "The model and DomainBed's records are kept. Run the same command to measure again."
+        raise RunFailed(f"Measuring failed in {folder.path}: {error}\n{kept}")
+    return True
+
+
+def _differences(before: Description, job: Job) -> list[str]:
+    if before.job is None:
+        return []
+    found = changes(trained_args(before.job), trained_args(job.args))
+    found += changes({"the fork's flags": before.fork_flags}, {"the fork's flags": job.fork_flags})
+    return found + [f"it was trained {flag}" for flag in before.executed.differences(job.execution)]
+
+
+def _train(job: Job, resuming: bool) -> str | None:
+    """Returns why measuring failed, if it did."""
+    catalogue, folder = get_catalogue(job.execution.engine), job.folder
+    attempt = Attempt(job, catalogue)
+    if resuming and attempt.execution.loop != "native":
+        raise UserError(
+            f"{folder.path} holds a saved run of the native loop, and this command would start your train.py afresh. "
+            f"Add --loop native to resume it, or delete {folder.state}."
+        )
+    if resuming:
+        folder.advance(Stage.TRAINING, started=time.time())
+    else:
+        folder.clear_attempt()
+        folder.advance(
+            Stage.TRAINING,
+            engine=job.execution.engine,
+            fast=job.execution.fast,
+            execution=attempt.execution,
+            started=time.time(),
+            job=job.args,
+            fork_flags=job.fork_flags,
+            hook=job.settings,
+            **catalogue.provenance(),
+        )
+    try:
+        with attempt:
+            (NativeLoop if attempt.execution.loop == "native" else ScriptLoop)(attempt).run()
+    except Exception as error:
+        with suppress(OSError):  # on a full disk the first error is the one to tell
+            folder.describe(error=describe(error))
+        if isinstance(error, RuntimeError) and shutil.disk_usage(folder.path).free < 2**20:
+            # That is how torch.save reports it.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder.path)) from error
+        raise
+    return attempt.error
+
+
+def _measure_again(job: Job) -> str | None:
+    folder, failure = job.folder, None
+    folder.advance(Stage.MEASURING, started=time.time())
+    try:
+        remeasure(folder, job.settings, job.args["data_dir"])
+    except Exception as error:
+        failure = describe(error)
+        folder.advance(Stage.MEASURING, failure)
+    if not folder.done.exists():
+        folder.mark_done()
+    return failure
+
+
+def _used(folder: RunFolder, what: str) -> UserError:
+    return UserError(
+        f"{folder.path} already holds {what}, and a second run would be mixed into it. "
+        "Choose another --output_dir, or delete that folder."
+    )

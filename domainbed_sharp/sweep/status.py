@@ -1,0 +1,69 @@
+"""What `sweep status` prints."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+
+from tqdm import tqdm
+
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.sweep.state import STATES, State
+
+
+def summary(states: list[State]) -> str:
+    counts = Counter(state.name for state in states)
+    shown = [f"{counts[name]} {name}" for name in STATES if counts[name] or name not in ("unknown", "interrupted")]
+    return f"{len(states)} jobs: {', '.join(shown)}."
+
+
+def status_lines(titles: dict[RunFolder, str], states: list[State]) -> Iterator[str]:
+    for (folder, title), state in zip(titles.items(), states, strict=True):
+        if state.name != "done" or state.error:
+            yield f"{state.name:7} {folder.path.name}  {title}{'  (queued in Slurm)' * state.queued}".rstrip()
+        if state.progress and state.name != "done" and (kept := _steps_kept(folder, state)):
+            verb, left = "At" if state.name == "running" else "Saved at", _interval(_own_seconds(folder, state))
+            yield f"        {verb} step {kept} of {state.progress.steps}, with about {left} left."
+        if state.error:
+            yield f"        {state.error}".replace("\n", "\n        ")
+    yield summary(states)
+    if any(state.name != "done" for state in states):
+        yield _time_left(titles, states)
+
+
+def _steps_kept(folder: RunFolder, state: State) -> int:
+    if not state.progress:
+        return 0
+    if state.name == "running" or (state.description and folder.lacks_measures(state.description)):
+        return state.progress.done
+    return state.progress.saved if folder.state.exists() else 0
+
+
+def _own_seconds(folder: RunFolder, state: State) -> float:
+    progress = state.progress
+    return max(0, progress.steps - _steps_kept(folder, state)) * progress.seconds_per_step if progress else 0.0
+
+
+def _time_left(titles: dict[RunFolder, str], states: list[State]) -> str:
+    """A run that has not started is taken to last as long as the others of its dataset and algorithm."""
+    # A title begins with the dataset and the algorithm.
+    jobs = [(folder, tuple(title.split()[:2]), s) for (folder, title), s in zip(titles.items(), states, strict=True)]
+    durations = defaultdict(list)
+    for _, kind, state in jobs:
+        if state.progress:
+            for group in (kind, kind[:1], ()):
+                durations[group].append(state.progress.steps * state.progress.seconds_per_step)
+    if not durations:
+        return "The time left is not known until a run has reached its first checkpoint."
+    typical = {group: fmean(seconds) for group, seconds in durations.items()}
+    left = [
+        _own_seconds(folder, state) if state.progress else typical.get(kind, typical.get(kind[:1], typical[()]))
+        for folder, kind, state in jobs
+        if state.name != "done"
+    ]
+    running = sum(state.name == "running" for state in states)
+    wall = max(sum(left) / max(1, running), *left)
+    return f"About {_interval(wall)} left, at {max(1, running)} run{'s' * (running > 1)} at a time."
+
+
+def _interval(seconds: float) -> str:
+    return tqdm.format_interval(seconds)

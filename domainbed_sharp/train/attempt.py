@@ -1,0 +1,105 @@
+"""One go at a job: what both train loops do in the same way, before their first step and after their last."""
+
+import uuid
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from domainbed_sharp.algorithms.composite import Composite
+from domainbed_sharp.catalogues.catalogue import Catalogue, default_device
+from domainbed_sharp.data.fingerprints import class_names, data_print, environment_names
+from domainbed_sharp.data.splits import Split
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.hook.hook import Hook
+from domainbed_sharp.hook.run import Key, Run
+from domainbed_sharp.records.description import Stage
+from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.job import Job, seeds_of
+from domainbed_sharp.state.isolation import forked_generators
+from domainbed_sharp.train.optimizers import fused_adam
+from domainbed_sharp.train.progress import Clock, Display
+from domainbed_sharp.train.trackers import Trackers
+
+
+class Attempt(ExitStack):
+    """Within it a loop calls `dataset`, `algorithm`, `prepare` and `begin`, then trains, then calls `finish`.
+
+    Afterwards `error` says why measuring failed, if it did.
+    """
+
+    def __init__(self, job: Job, catalogue: Catalogue) -> None:
+        super().__init__()
+        self.job, self.catalogue, self.folder = job, catalogue, job.folder
+        loop = job.execution.loop or catalogue.default_loop(job)
+        self.execution = replace(
+            job.execution, loop=loop, data_path=job.execution.path_version, device=default_device()
+        )
+        self.error: str | None = None
+        self.display = Display(self.folder)
+        self._seeds = seeds_of(job.args, job.execution)
+
+    def __enter__(self) -> "Attempt":
+        self.enter_context(self.catalogue.building(self.catalogue.hparams(self.job.args)))
+        self.enter_context(self.catalogue.explaining_faults(self.job.args["algorithm"]))
+        if self.execution.fused_adam:
+            self.enter_context(fused_adam())
+        self.callback(self.display.close)
+        return self
+
+    def _drawn_by(self, seed: int) -> AbstractContextManager[None]:
+        return nullcontext() if seed == self._seeds.batches else forked_generators(seed)
+
+    def dataset(self, args: Row, hparams: Row) -> Any:
+        with self._drawn_by(self._seeds.data):
+            return self.catalogue.make_dataset(args, hparams, self.execution)
+
+    def algorithm(self, name: str, *signature: Any) -> Any:
+        with self._drawn_by(self._seeds.weights):
+            return self.catalogue.make_algorithm(name, *signature).to(self.execution.device)
+
+    def prepare(self, args: Row, hparams: Row, algorithm: Any, dataset: Any, splits: dict[Key, Split]) -> Run:
+        """Attach the hook. Nothing is written yet, so a saved state can still be refused."""
+        for (env, name), split in splits.items():
+            if not len(split):
+                raise UserError(
+                    f"The {name}-split of environment {env} is empty. Add data, or change --holdout_fraction."
+                )
+        self.execution = replace(self.execution, in_memory=all(split.in_memory for split in splits.values()))
+        recipe, n_steps = self.catalogue.recipe(self.job.args["algorithm"]), args["steps"] or dataset.N_STEPS
+        run = Run(args, hparams, self.job.settings, recipe, algorithm, dataset, splits, n_steps, self.execution)
+        self.hook, self.sources, self.data = Hook(run, self.folder), run.sources(), data_print(dataset)
+        if isinstance(algorithm, Composite):
+            algorithm.attach(self.sources)
+        self.clock = Clock(n_steps, args.get("checkpoint_freq") or dataset.CHECKPOINT_FREQ)
+        return run
+
+    def begin(self, first_unrecorded: int = 0) -> None:
+        run = self.hook.run
+        tracker_id = self.folder.read_description().tracker_id or (uuid.uuid4().hex if self.job.log else None)
+        self.folder.advance(
+            Stage.TRAINING,
+            execution=self.execution,
+            hook=self.job.settings,
+            seeds=self._seeds._asdict(),
+            environments=environment_names(run.dataset),
+            classes=class_names(run.dataset),
+            data=self.data,
+            tracker_id=tracker_id,
+        )
+        self.trackers = self.enter_context(Trackers(self.job, run.hparams, tracker_id, first_unrecorded))
+        self.clock.start()
+        self.display.open(self.clock)
+
+    def recorded(self, record: Row, sharpness: list[Row]) -> None:
+        """A checkpoint's record is in results.jsonl."""
+        self.clock.evaluated()
+        self.display.record(record, self.hook.run.source_envs)
+        self.trackers.record(record, sharpness)
+
+    def finish(self) -> None:
+        """Measure, once model.pkl is saved. After this only `done` is left to write."""
+        self.display.close()
+        self.folder.advance(Stage.MEASURING, selected_step=self.hook.save_best())
+        self.trackers.bounds(self.hook.measure())
+        self.error = self.hook.state.error
+        self.folder.advance(Stage.MEASURING if self.error else Stage.COMPLETE, self.error)

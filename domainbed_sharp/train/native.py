@@ -1,0 +1,164 @@
+"""Our own train loop, for any catalogue. It writes DomainBed's records, and it can resume."""
+
+import io
+import json
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+import torch
+
+from domainbed_sharp.data.splits import Batch
+from domainbed_sharp.errors import Stopped
+from domainbed_sharp.records.job import SAVE_MINUTES
+from domainbed_sharp.state.isolation import seed_everything
+from domainbed_sharp.state.weights import write_model_file
+from domainbed_sharp.train.attempt import Attempt
+from domainbed_sharp.train.saved_state import SavedState
+from domainbed_sharp.train.signals import deferred_stop
+
+
+@dataclass
+class _Position:
+    done: int = 0  # steps
+    evaluating: bool = False  # whether the last of them still lacks its record
+    logged: dict[str, list] = field(default_factory=dict)  # since the last record
+
+
+class NativeLoop:
+    """Everything that draws on the global generators comes in the order of DomainBed's train.py."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._folder = attempt, attempt.folder
+
+    def run(self) -> None:
+        attempt = self._attempt
+        with _logging_to(self._folder.path):
+            self._prepare()
+            self._state, self._position = SavedState(attempt), _Position()
+            if self._folder.state.exists():
+                self._position = self._state.load()
+                print(f"Resuming after {self._position.done} of {self._run.n_steps} steps.", file=sys.stderr)
+            self._state.check()
+            attempt.begin(self._position.done - self._position.evaluating)
+            self._train()
+            self._write_model(self._folder.model.name)
+            attempt.finish()
+        self._folder.mark_done()
+
+    def _prepare(self) -> None:
+        attempt, catalogue, args = self._attempt, self._attempt.catalogue, self._attempt.job.args
+        hparams = catalogue.hparams(args)
+        seed_everything(args["seed"])
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+        dataset = attempt.dataset(args, hparams)
+        splits = catalogue.splits(dataset, args, attempt.execution)
+        self._streams = catalogue.streams(splits, args, hparams)
+        self._batch_size = hparams["batch_size"]
+        n_domains = len(dataset) - len(args["test_envs"])
+        algorithm = attempt.algorithm(args["algorithm"], dataset.input_shape, dataset.num_classes, n_domains, hparams)
+        self._run = attempt.prepare(args, hparams, algorithm, dataset, splits)
+
+    def _batches(self, split: str) -> Iterator[tuple[Batch, ...]]:
+        streams = [
+            self._run.splits[key].endless(self._batch_size, seed, weights, self._position.done)
+            for key, (seed, weights) in self._streams.items()
+            if key[1] == split
+        ]
+        return zip(*streams, strict=True)
+
+    def _train(self) -> None:
+        """One small piece of work at a time, a step or a split's evaluation, with a chance to stop after each."""
+        position, n_steps, minutes = self._position, self._run.n_steps, self._attempt.job.save_minutes
+        interval = 60 * (SAVE_MINUTES if minutes is None else minutes)
+        labelled, unlabelled = self._batches("in"), self._batches("uda")
+        last_save = time.monotonic()
+        with deferred_stop() as stop:
+            while position.done < n_steps or position.evaluating:
+                if not position.evaluating:
+                    self._step(labelled, unlabelled)
+                elif not self._evaluate_a_split():
+                    self._record()
+                    # Also at the end, so that a kill while measuring costs no training.
+                    if time.monotonic() - last_save >= interval or position.done == n_steps:
+                        self._state.save(position)
+                        last_save = time.monotonic()
+                    elif position.done == 1:
+                        self._state.check()
+                if stop.number:
+                    saved = self._state.save(position)
+                    outcome = f"{position.done} of {n_steps} steps are saved" if saved else "It could not be saved"
+                    raise Stopped(stop.number, outcome)
+
+    def _step(self, labelled: Iterator[tuple[Batch, ...]], unlabelled: Iterator[tuple[Batch, ...]]) -> None:
+        run, position, started = self._run, self._position, time.perf_counter()
+        minibatches = [(x.to(run.device), y.to(run.device)) for x, y in next(labelled)]
+        adapting = run.args["task"] == "domain_adaptation"
+        inputs = [x.to(run.device) for x, _ in next(unlabelled)] if adapting else None
+        values = run.algorithm.update(minibatches, inputs)
+        for name, value in [("step_time", time.perf_counter() - started), *values.items()]:
+            position.logged.setdefault(name, []).append(value)
+        step, position.done = position.done, position.done + 1
+        position.evaluating = step % self._attempt.clock.checkpoint_freq == 0 or position.done == run.n_steps
+        self._attempt.display.step(position.done, values)
+
+    def _evaluate_a_split(self) -> bool:
+        """Whether there was one left."""
+        run, catalogue, state = self._run, self._attempt.catalogue, self._attempt.hook.state
+        key = next((key for key in run.splits if key not in state.evaluation.accuracies), None)
+        if key:
+            seed = catalogue.evaluation_seed(torch.initial_seed(), state.n_checkpoints)
+            state.evaluation.pass_over(key, seed, partial(catalogue.accuracy, device=run.device))
+        return key is not None
+
+    def _record(self) -> None:
+        attempt, run, position, step = self._attempt, self._run, self._position, self._position.done - 1
+        smallest = min(len(split) for (_, name), split in run.splits.items() if name == "in")
+        record = {"step": step, "epoch": step / (smallest / self._batch_size)}
+        record |= {name: float(np.mean(values)) for name, values in position.logged.items()}
+        record |= {run.record_key(key): value for key, value in attempt.hook.state.evaluation.accuracies.items()}
+        record["mem_gb"] = torch.cuda.max_memory_allocated() / 2**30
+        sharpness = attempt.hook.checkpoint(step)
+        with self._folder.results.open("a") as file:
+            file.write(json.dumps({**record, "args": run.args, "hparams": run.hparams}, sort_keys=True) + "\n")
+        position.evaluating, position.logged = False, {}
+        attempt.display.make_room()
+        print("  ".join(f"{name} {value:.6g}" for name, value in record.items()), flush=True)
+        attempt.recorded(record, sharpness)
+        if run.args["save_model_every_checkpoint"]:
+            self._write_model(f"model_step{step}.pkl")
+
+    def _write_model(self, name: str) -> None:
+        if not self._run.args["skip_model_save"]:
+            write_model_file(self._folder.path / name, self._run.model_file(self._run.algorithm.state_dict()))
+
+
+class _Tee(io.TextIOBase):
+    def __init__(self, stream: TextIO, log: Path) -> None:
+        self._stream, self._log = stream, log
+        log.touch()
+
+    def write(self, text: str) -> int:
+        with self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+        self._stream.write(text)
+        self._stream.flush()
+        return len(text)
+
+
+@contextmanager
+def _logging_to(folder: Path) -> Iterator[None]:
+    with redirect_stdout(_Tee(sys.stdout, folder / "out.txt")), redirect_stderr(_Tee(sys.stderr, folder / "err.txt")):
+        try:
+            yield
+        except Exception:
+            with suppress(OSError), (folder / "err.txt").open("a", encoding="utf-8") as file:
+                traceback.print_exc(file=file)
+            raise

@@ -1,0 +1,129 @@
+"""Measuring a finished run from its saved weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from domainbed_sharp.catalogues.catalogue import default_device
+from domainbed_sharp.data.fingerprints import environment_names
+from domainbed_sharp.errors import RunFailed, UserError, warn
+from domainbed_sharp.hook.evaluation import Evaluation
+from domainbed_sharp.hook.hook import final_rows, store
+from domainbed_sharp.hook.run import Key, Run
+from domainbed_sharp.records.description import Stage
+from domainbed_sharp.records.files import Row, read_rows
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.settings import HookSettings
+from domainbed_sharp.state.isolation import forked_generators
+from domainbed_sharp.state.weights import load_state, read_model_file
+from domainbed_sharp.trained.run import open_run
+
+ROUNDING = 0.002  # of accuracy, or one example if that is more: devices round differently
+
+
+def wanted_settings(folder: RunFolder, changes: dict[str, Any], clean: bool) -> HookSettings | None:
+    """The settings to measure with, or None if the folder already holds what `changes` asks for.
+
+    What was measured before is measured again, so that new settings drop no measure or bound.
+    """
+    description = folder.read_description()
+    old = description.clean_hook if clean else description.hook
+    if not old:
+        return HookSettings.from_dict(changes)
+    new = HookSettings.from_dict(asdict(old) | {"bounds": None} | changes)
+    bounds = None if old.bounds is None or new.bounds is None else tuple(dict.fromkeys(old.bounds + new.bounds))
+    new = replace(new, measures=tuple(dict.fromkeys(old.measures + new.measures)), bounds=bounds)
+    complete = folder.rows_file("bounds", clean).exists() and (clean or description.stage is Stage.COMPLETE)
+    return None if complete and new == old else new
+
+
+def remeasure(folder: RunFolder, settings: HookSettings, data_dir: str | None, clean: bool = False) -> None:
+    """Measure model.pkl, and model_best.pkl if there is one. Stores nothing unless the records are matched."""
+    trained = open_run(folder.path, data_dir=data_dir, device=default_device(), augment=not clean)
+    rows = read_rows(folder.results, warn) if folder.results.exists() else []
+    records = {row["step"]: row for row in rows if isinstance(row.get("step"), int)}
+    if not records:
+        raise UserError(f"{folder.results} has no record to check the rebuilt data against.")
+    states = {max(records): None}
+    if folder.best_model.exists():
+        best = read_model_file(folder.best_model)
+        if best.get("model_step") in records:
+            states.setdefault(best["model_step"], best["model_dict"])
+
+    catalogue, args, execution = trained.catalogue, trained.args, replace(trained.execution, device=default_device())
+    parts = catalogue.recipe(args["algorithm"]), trained.model, trained.dataset, trained.batched_splits
+    run = Run(args, trained.hparams, settings, *parts, max(records) + 1, execution)
+    checks, measured = [], []
+    with forked_generators(args["seed"]):
+        for step, state in states.items():
+            if state:
+                load_state(run.algorithm, state)
+            evaluation = Evaluation(run)
+            # The augmentation of that step's own evaluation, where our loaders drew it.
+            seed = catalogue.evaluation_seed(args["seed"], sorted(records).index(step))
+            accuracy = partial(catalogue.accuracy, device=run.device)
+            checks += _check_against(
+                records[step], run, partial(evaluation.pass_over, seed=seed, accuracy=accuracy), clean
+            )
+            if evaluation.failure:
+                raise RunFailed(evaluation.failure)
+            evaluation.readouts = {key: evaluation.readouts[key] for key in run.splits}
+            measured.append(final_rows(run, evaluation, step, len(records)))
+    store(folder, measured, clean)
+    fields: Row = {"environments": environment_names(run.dataset)}
+    if not folder.read_description().versions:
+        # The code that measures a run of plain DomainBed says nothing of the code that trained it.
+        fields |= {"engine": catalogue.name, "fast": execution.fast, **catalogue.provenance(), "code": None}
+    if clean:
+        folder.describe(clean_hook=settings, clean_checks=checks, **fields)
+    else:
+        folder.advance(Stage.COMPLETE, hook=settings, checks=checks, **fields)
+
+
+def _check_against(record: Row, run: Run, evaluate: Callable[[Key], float], clean: bool) -> list[Row]:
+    """Evaluate every split, and compare those that training did not augment with their record."""
+    noisy = run.batch_dependent or run.predicts_at_random()
+    checks = []
+    # Targets first: they are never augmented, so wrong data is found early.
+    for env, split in sorted(run.splits, key=lambda key: key[0] not in run.targets):
+        found, n = evaluate((env, split)), len(run.splits[env, split])
+        name = run.record_key((env, split))
+        if name not in record or _augmented(run, env, clean):
+            continue
+        expected = record[name]
+        tolerance = max(ROUNDING, 1 / n)
+        if noisy:
+            rate = (expected * n + 2) / (n + 4)  # a perfect score on a small split is no certainty
+            tolerance += 4 * math.sqrt(2 * rate * (1 - rate) / n)
+        if not abs(found - expected) <= tolerance + 1e-9:
+            raise UserError(
+                f"The rebuilt run does not match its record at step {record['step']}: {name} is {found:.4f}, "
+                f"not {expected:.4f} ± {tolerance:.4f}. Nothing was stored. Is --data_dir the data, and is "
+                "this the DomainBed checkout, that it was trained with?"
+            )
+        checks.append(
+            {
+                "step": record["step"],
+                "key": name,
+                "recorded": expected,
+                "found": found,
+                "tolerance": tolerance,
+            }
+        )
+    if not checks:
+        raise UserError("No split is free of augmentation, so the rebuilt data cannot be checked.")
+    return checks
+
+
+def _augmented(run: Run, env: int, clean: bool) -> bool:
+    data = run.dataset[env]
+    if run.splits[env, "in"].in_memory:
+        return False
+    if clean and run.hparams.get("data_augmentation") and env not in run.targets:
+        return True
+    with forked_generators(0):
+        return any(not torch.equal(data[0][0], data[0][0]) for _ in range(3))
