@@ -8,13 +8,16 @@ import resource
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 from domainbed_sharp.algorithms.recipe import Recipe
+from domainbed_sharp.catalogues.builtin import BuiltIn
 from domainbed_sharp.hook.hook import Hook
 from domainbed_sharp.hook.run import Run
+from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import TRAIN_DEFAULTS
 from domainbed_sharp.records.settings import HookSettings
@@ -44,7 +47,7 @@ class Stream:
     def __len__(self):
         return self.size
 
-    def in_order(self, batch_size, seed):
+    def in_order(self, batch_size, seed, limit):
         for positions in torch.arange(self.size).split(BATCH):
             labels = torch.randint(CLASSES, (len(positions),))
             yield torch.rand(len(positions), FEATURES) + 6 * model.weight.detach()[labels], labels, positions.numpy()
@@ -59,16 +62,16 @@ for total in (60_000, 600_000):
     splits = {(env, name): Stream(total * share // 30) for name, share in (("in", 4), ("out", 1)) for env in range(6)}
     args, dataset = TRAIN_DEFAULTS | {"skip_model_save": True}, Dataset(input_shape=(3, 224, 224))
     with tempfile.TemporaryDirectory() as path:
-        hook = Hook(Run(args, {}, HookSettings(), Recipe(), model, dataset, splits, 2, "cpu"), RunFolder(path))
+        hook = Hook(Run(args, {}, HookSettings(), Recipe(), model, dataset, splits, 2, Execution()), RunFolder(path))
         began = time.process_time()
         for step in range(2):
             for key in splits:
-                hook.evaluation.pass_over(key)
-                hook.evaluation.accuracies[key] = 1 - step  # so that the first checkpoint is selected
+                hook.state.evaluation.pass_over(key, step, 0, partial(BuiltIn().accuracy, device="cpu"))
+                hook.state.evaluation.accuracies[key] = 1 - step  # so that the first checkpoint is selected
             hook.checkpoint(step)
         streamed = time.process_time()
-        hook.finish()
-        if error := RunFolder(path).read_description()["error"]:
+        hook.measure()
+        if error := hook.state.error:
             raise SystemExit(error)
     del hook
     print(

@@ -19,16 +19,16 @@ from domainbed_sharp.data.splits import Split, large_batch
 STEPS, TURN, SHAPE = 1001, 10, (1, 28, 28)
 
 torch.set_num_threads(1)
-engine, digits = get_catalogue("standalone"), RotatedMNIST5k(None, [0], {})
+catalogue, digits = get_catalogue("standalone"), RotatedMNIST5k(None, [0], {})
 train = [Split(digits[env]) for env in range(1, 6)]
 held_out = [Split(TensorDataset(*digits[env][torch.arange(2333) % 833])) for env in range(1, 6)]
 sources = SourceDomains(train, held_out, STEPS, 64, large_batch(SHAPE), 0, "cpu")
 
 algorithms = {}
 for name in ("ERM", "SAM", "ASAM", "GSAM", "SAGM", "FAM", "SWA", "SWAD"):
-    hparams = engine.registry_hparams(name, "RotatedMNIST5k", None) | {"swad_n_tolerance": STEPS}
+    hparams = catalogue.registry_hparams(name, "RotatedMNIST5k", None) | {"swad_n_tolerance": STEPS}
     torch.manual_seed(0)
-    algorithms[name] = engine.make_algorithm(name, SHAPE, 10, 5, hparams)
+    algorithms[name] = catalogue.make_algorithm(name, SHAPE, 10, 5, hparams)
     if isinstance(algorithms[name], Composite):
         algorithms[name].attach(sources)
 

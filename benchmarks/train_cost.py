@@ -1,9 +1,10 @@
 """One RotatedMNIST run of the paper's MLP in plain DomainBed, with --fast, and with the hook alone.
 
-    python benchmarks/train_cost.py DATA_DIR [plain] [fast] [hook]
+    python benchmarks/train_cost.py DATA_DIR [plain] [fast] [sampled] [hook]
 
 Times are CPU seconds of the whole process tree. The floor is the run's matrix multiplications on one thread.
-`plain` and `fast` take torch's default threads. `hook` runs DomainBed with and without the hook at the same
+`plain`, `fast` and `sampled` (which adds --eval_samples 2000) take torch's default threads.
+`hook` runs DomainBed with and without the hook at the same
 time, each on a core of its own, since the speed of a shared machine drifts by more than the hook costs.
 """
 
@@ -17,27 +18,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from plain import plain_train
 
 from domainbed_sharp.catalogues.domainbed.checkout import find_checkout
 
 STEPS, CHECKPOINTS, EXAMPLES, BATCH = 5001, 51, 70_000, 5 * 64
 WIDTHS = [(784, 256), (256, 256), (256, 256), (256, 10)]
 
-# DomainBed alone, with the MLP in place of its CNN.
-PLAIN = """
-import runpy, sys
-sys.modules["outdated"] = None
-from torch import nn
-from domainbed import networks
-def mlp(shape, hparams):
-    network = nn.Sequential(
-        nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)
-    )
-    network.n_outputs = 256
-    return network
-networks.Featurizer = mlp
-runpy.run_module("domainbed.scripts.train", run_name="__main__")
-"""
 # Also times the hook from within, which a noisy machine disturbs less than a difference of two runs.
 OURS = """
 import sys, time
@@ -53,14 +40,15 @@ def timed(function, sign=1):
         spent[0] += sign * (time.process_time() - began)
         return result
     return call
-for owner, name in ((Hook, "checkpoint"), (Hook, "finish"), (Readout, "add"), (Readout, "close")):
+for owner, name in ((Hook, "checkpoint"), (Hook, "measure"), (Readout, "add"), (Readout, "close")):
     setattr(owner, name, timed(getattr(owner, name)))
 tap = timed(HeadTap.__call__)
 HeadTap.__call__ = lambda self, predict: tap(self, timed(predict, -1))
 assert run(["train", *sys.argv[1:]]) == 0
 print(f"inside the hook: {spent[0]:.1f} s")
 """
-COMMANDS = {"plain": ["-c", PLAIN], "hook": ["-c", OURS], "fast": ["-m", "domainbed_sharp", "train", "--fast"]}
+COMMANDS = {"plain": plain_train("mlp"), "hook": ["-c", OURS], "fast": ["-m", "domainbed_sharp", "train", "--fast"]}
+COMMANDS["sampled"] = [*COMMANDS["fast"], "--eval_samples", "2000"]
 
 
 def floor():
@@ -105,9 +93,9 @@ def run(mode, core=None):
 data_dir, *modes = sys.argv[1:]
 modes, least = modes or list(COMMANDS), floor()
 print(f"floor {least:6.1f} CPU s", flush=True)
-totals = {mode: run(mode)[0] for mode in ("plain", "fast") if mode in modes}
-if len(totals) == 2:
-    print(f"--fast is {totals['plain'] / totals['fast']:.2f} times as fast as plain DomainBed.")
+totals = {mode: run(mode)[0] for mode in ("plain", "fast", "sampled") if mode in modes}
+for mode in [mode for mode in totals if mode != "plain"] if "plain" in totals else ():
+    print(f"{mode} is {totals['plain'] / totals[mode]:.2f} times as fast as plain DomainBed.")
 if "hook" in modes:
     with ThreadPoolExecutor() as both:
         plain, hooked = both.map(run, ("plain", "hook"), sorted(os.sched_getaffinity(0)))

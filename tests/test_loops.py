@@ -26,7 +26,7 @@ from domainbed_sharp.results.domainbed_names import _ALGORITHMS
 QUICK = ["--bounds", "binomial", "robust"]
 # Early, so that the algorithms which then replace their optimiser do so both before and after a stop.
 EARLY = dict.fromkeys([f"{owner}_penalty_anneal_iters" for owner in ("irm", "vrex", "ib", "rdm")], 1)
-EARLY |= {"eqrm_burnin_iters": 2, "linear_steps": 1, "d_steps_per_g": 2, "average_bn_batches": 2}
+EARLY |= {"eqrm_burnin_iters": 2, "linear_steps": 1, "d_steps_per_g": 2, "average_bn_batches": 2, "n_meta_test": 1}
 COMPOSITES = ["CORAL+SAM+SWAD", "Fish+SWA", "GroupDRO+GSAM", "FAM+SWAD", "ConvRSC+ASAM", "ERMPlusPlus+SWAD"]
 
 
@@ -64,7 +64,7 @@ def test_the_loops_agree_on_photographs_with_balancing_and_adaptation(
     if not is_upstream_script(host.script_source, with_uda=True):
         pytest.skip("this checkout's train.py is not one of upstream's newer ones")
     few_photographs(test_data, tmp_path)
-    hparams = '{"backbone": "cnn", "batch_size": 2, "class_balanced": true}'
+    hparams = '{"backbone": "cnn", "batch_size": 2, "class_balanced": true, "image_size": 32}'
     flags = ["--dataset", "PACS", "--data_dir", tmp_path, "--algorithm", "Mixup", "--hparams", hparams, *QUICK]
     flags += ["--task", "domain_adaptation", "--uda_holdout_fraction", 0.4, "--test_envs", 2, "--steps", 3]
     flags += ["--fast", "--data_path", path, "--output_dir"]

@@ -25,7 +25,7 @@ def files_of(folder):
 @pytest.fixture
 def photographs(tmp_path):
     flags = ["--engine", "standalone", "--dataset", "Folders", "--data_dir", image_tree(tmp_path / "data"), *QUICK]
-    hparams = '{"backbone": "cnn", "batch_size": 2, "lr": 0.01, "average_bn_batches": 1, "swad_eval_freq": 3}'
+    hparams = '{"backbone": "cnn", "batch_size": 2, "lr": 0.01, "image_size": 16, "average_bn_batches": 1}'
     return [*flags, "--hparams", hparams, "--steps", 7, "--checkpoint_freq", 3]
 
 

@@ -1,7 +1,7 @@
 """What a catalogue provides, and what is built on that in the same way for both."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
 from platform import python_version
@@ -17,6 +17,7 @@ from domainbed_sharp.algorithms.recipe import Recipe
 from domainbed_sharp.data.environments import split_environments
 from domainbed_sharp.data.features import FrozenFeatures
 from domainbed_sharp.data.splits import Batch, Split
+from domainbed_sharp.data.transforms import resize_dataset
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
@@ -60,6 +61,10 @@ class Catalogue(ABC):
         """The block in which algorithms are built and trained, with the backbone that `hparams` names."""
         return nullcontext()
 
+    def adopting(self, adopt: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+        """Within `building`, a block in which each featurizer that is built goes through `adopt`."""
+        return nullcontext()
+
     def defaults(self) -> tuple[list[str], list[str]]:
         """The datasets and algorithms of a sweep that names none."""
         return ["RotatedMNIST5k"], ["ERM"]
@@ -101,13 +106,21 @@ class Catalogue(ABC):
         seed = seed_hash(args["hparams_seed"], args["trial_seed"]) if args["hparams_seed"] else None
         return self.registry_hparams(args["algorithm"], args["dataset"], seed) | parse_hparams(args["hparams"])
 
+    def image_size(self, hparams: Mapping[str, Any]) -> int | None:
+        """Unless the catalogue has a hyper-parameter of that name, which it then acts on itself."""
+        ours = hparams.get("image_size") and "image_size" not in self.base_hparams("ERM", "PACS", None)
+        return hparams["image_size"] if ours else None
+
     def make_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
-        if not hparams.get("frozen_features"):
-            return self.open_dataset(args, hparams, execution)
-        images = self.open_dataset(args, {**hparams, "data_augmentation": False}, execution)
+        frozen = hparams.get("frozen_features")
+        images = self.open_dataset(args, {**hparams, "data_augmentation": False} if frozen else hparams, execution)
+        if side := self.image_size(hparams):
+            resize_dataset(images, side)
+        if not frozen:
+            return images
         # Forked, so that the run which fills the cache trains like those that find it full.
         with forked_generators():
-            return FrozenFeatures(images, hparams["frozen_features"], default_device())
+            return FrozenFeatures(images, frozen, default_device())
 
     def split_examples(self, dataset: Any, args: Mapping[str, Any]) -> dict[Key, Any]:
         return split_environments(dataset, args)

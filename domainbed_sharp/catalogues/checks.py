@@ -14,7 +14,8 @@ from domainbed_sharp.records.job import Job, argument_problems
 from domainbed_sharp.records.settings import HookSettings
 
 TASKS = ("domain_generalization", "domain_adaptation")
-COMMON = (HParam("batch_size", 1, low=1), HParam("lr", 0.0), HParam("weight_decay", 0.0))
+IMAGE_SIZE = HParam("image_size", 224, low=8, high=1024)
+COMMON = (HParam("batch_size", 1, low=1), HParam("lr", 0.0), HParam("weight_decay", 0.0), IMAGE_SIZE)
 
 
 def caught(check: Callable[[], Any]) -> list[str]:
@@ -46,11 +47,13 @@ def job_problems(catalogue: Catalogue, job: Job, need_data: bool = True) -> list
     found = [*names, *argument_problems(args), *settings_problems(job.settings), *job.execution.problems()]
     if (job.execution.loop or catalogue.default_loop(job)) == "native":
         found += _native_problems(job)
-    elif job.save_minutes is not None:
-        found.append(
-            "--save_minutes needs the native loop, and this run would use your train.py, which cannot resume. "
-            "Add --loop native."
-        )
+    else:
+        native_only = {"save_minutes": job.save_minutes, "eval_samples": job.execution.eval_samples}
+        found += [
+            f"--{name} needs the native loop, and this run would use your train.py. Add --loop native."
+            for name, value in native_only.items()
+            if value is not None
+        ]
     if args["dataset"] in catalogue.datasets:
         found += caught(lambda: _check_test_envs(catalogue, args))
         found += caught(lambda: catalogue.check_data(args["dataset"], args["data_dir"])) if need_data else []
@@ -100,7 +103,7 @@ def _hparam_problems(catalogue: Catalogue, args: Mapping[str, Any], hparams: dic
 
 def unknown_hparams(catalogue: Catalogue, given: Mapping[str, Any], pairs: list[tuple[str, str]]) -> list[str]:
     """Messages for the names in `given` that none of the (algorithm, dataset) pairs has."""
-    known = ["backbone", "frozen_features", *(hparam.name for hparam in every_hparam())]
+    known = ["backbone", "frozen_features", "image_size", *(hparam.name for hparam in every_hparam())]
     # An older DomainBed lacks these switches, and always behaves as these values ask.
     known += [name for name, old in (("freeze_bn", True), ("resnet50_augmix", False)) if given.get(name) is old]
     known += ["freeze_bn"] if chosen_backbone(given) else []

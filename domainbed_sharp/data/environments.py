@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from torch.utils.data import Subset
+from torch.utils.data import Subset, TensorDataset
 
 from domainbed_sharp.records.job import seed_hash
 
@@ -13,6 +13,10 @@ from domainbed_sharp.records.job import seed_hash
 def n_cores() -> int:
     """The cores that this process may use, which under a scheduler is fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def is_in_memory(environment: Any) -> bool:
+    return type(environment) is TensorDataset and len(environment.tensors) == 2
 
 
 class Environments:

@@ -1,8 +1,10 @@
 """`frozen_features`: an image dataset as the cached features of a pretrained network."""
 
 import math
+import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,12 @@ from torch.utils.data import TensorDataset
 from tqdm import tqdm
 
 from domainbed_sharp.data.backbones import timm_network
-from domainbed_sharp.data.cache import cache_folder, digest, file_stamp
 from domainbed_sharp.data.environments import Environments
 from domainbed_sharp.data.fingerprints import file_samples
 from domainbed_sharp.data.splits import EVAL_BATCH, Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files, locks
+from domainbed_sharp.records.cache import cache_folder, digest, file_stamp, label_entry
 
 
 class FrozenFeatures(Environments):
@@ -28,14 +30,16 @@ class FrozenFeatures(Environments):
         if len(images.input_shape) != 3:
             raise UserError(f"frozen_features takes images, and this dataset has shape {images.input_shape}.")
         network = cache(lambda: timm_network(spec, images.input_shape).eval().to(device))
-        self.original, self.datasets = images, []
-        for env in range(len(images)):
-            path = cache_folder() / "features" / f"{digest(_key(spec, images[env]))}.npz"
-            if not path.exists():
-                with locks.holding(path.with_suffix(".lock"), patience=math.inf):
-                    if not path.exists():
-                        _extract(network(), Split(images[env], images.N_WORKERS), path, device)
-            self.datasets.append(_load(path))
+        paths = [cache_folder() / "features" / f"{digest(_key(spec, images[e]))}.npz" for e in range(len(images))]
+        # First whichever environments no other run is at, so that runs which start together share the work.
+        for patience in (0, math.inf):
+            for env, path in enumerate(paths):
+                if not path.exists():
+                    with suppress(locks.Busy), locks.holding(path.with_suffix(".lock"), patience):
+                        if not path.exists():
+                            _extract(network(), Split(images[env], images.N_WORKERS), path, device)
+                            label_entry(path, file_samples(images[env]), spec)
+        self.original, self.datasets = images, [_load(path) for path in paths]
         self.input_shape = tuple(self.datasets[0].tensors[0].shape[1:])
         self.num_classes = images.num_classes
         self.N_STEPS, self.CHECKPOINT_FREQ = images.N_STEPS, images.CHECKPOINT_FREQ
@@ -67,6 +71,8 @@ def _extract(network: Any, source: Split, path: Path, device: str) -> None:
     features, labels = zip(*((network(x.to(device)).cpu(), y) for x, y, _ in batches), strict=True)
     with files.replacing(path) as aside, aside.open("wb") as file:
         np.savez(file, x=torch.cat(features).numpy(), y=torch.cat(labels).numpy())
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _load(path: Path) -> TensorDataset:

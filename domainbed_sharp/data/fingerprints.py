@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from domainbed_sharp.data.cache import cache_folder, digest, file_stamp
-from domainbed_sharp.data.splits import is_in_memory
+from domainbed_sharp.data.environments import is_in_memory
 from domainbed_sharp.records import files
+from domainbed_sharp.records.cache import cache_folder, digest, file_stamp
 from domainbed_sharp.records.description import DataPrint
 
 TENSOR_SAMPLE = 512  # inputs of each environment; all of its labels count

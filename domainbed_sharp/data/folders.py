@@ -7,14 +7,13 @@ from typing import Any
 
 from PIL import Image
 from torch import Tensor
-from torchvision import transforms
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from domainbed_sharp.data.environments import Environments, n_cores
+from domainbed_sharp.data.transforms import SIDE, standard_transform
 from domainbed_sharp.errors import UserError, refuse
 
 LAYOUT = "DATA_DIR/<domain>/<class>/<image>, with at least two domains and two classes"
-SIDE = 224
 
 
 def _visible_folders(path: Path) -> list[Path]:
@@ -33,20 +32,6 @@ def _images(folder: Path) -> Iterator[str]:
                 yield os.path.join(parent, name)
 
 
-def _transform(augment: bool) -> Any:
-    """The preprocessing of DomainBed's image datasets, so that results are comparable with theirs."""
-    steps: list[Any] = [transforms.Resize((SIDE, SIDE))]
-    if augment:
-        steps = [
-            transforms.RandomResizedCrop(SIDE, scale=(0.7, 1.0)),
-            transforms.RandomHorizontalFlip(),
-            transforms.ColorJitter(*[0.3] * 4),
-            transforms.RandomGrayscale(),
-        ]
-    imagenet = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    return transforms.Compose([*steps, transforms.ToTensor(), imagenet])
-
-
 def read_picture(path: str | Path) -> Image.Image:
     try:
         with Image.open(path) as image:
@@ -58,11 +43,11 @@ def read_picture(path: str | Path) -> Image.Image:
 class Images:
     def __init__(self, samples: list[tuple[str, int]], classes: list[str], augment: bool) -> None:
         self.samples, self.classes = samples, classes
-        self.transform = _transform(augment)
+        self.loader, self.transform = read_picture, standard_transform(augment)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
-        return self.transform(read_picture(path)), label
+        return self.transform(self.loader(path)), label
 
     def __len__(self) -> int:
         return len(self.samples)

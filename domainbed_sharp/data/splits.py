@@ -1,15 +1,18 @@
-"""Batches of a split. Tensors in memory are indexed directly, and anything else gets few workers."""
+"""Batches of a split. Tensors are indexed directly, photographs come from the cache, and the rest get few workers."""
 
 import signal
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
-from domainbed_sharp.data.environments import n_cores
+from domainbed_sharp.data import pictures, placement
+from domainbed_sharp.data.environments import is_in_memory, n_cores
+from domainbed_sharp.data.transforms import recognised
 from domainbed_sharp.records.execution import SEEDED_BY_STEP, Execution
 from domainbed_sharp.records.job import seed_hash
 from domainbed_sharp.state.isolation import forked_generators
@@ -33,10 +36,6 @@ def _whole(examples: Any) -> tuple[Any, Tensor]:
         rows = torch.as_tensor(keys, dtype=torch.long)[rows]
 
 
-def is_in_memory(environment: Any) -> bool:
-    return type(environment) is TensorDataset and len(environment.tensors) == 2
-
-
 class Split:
     """Fetches batches of `examples` by position, without drawing on the global generators."""
 
@@ -47,6 +46,17 @@ class Split:
         self._gathered: Batch | None = None
         self._workers = max(1, min(workers, n_cores()))
         self._seeded = execution is None or execution.path_version >= SEEDED_BY_STEP
+        own_loaders = execution is not None and execution.own_loaders
+        self._device = (execution.device or "cpu") if execution and own_loaders else "cpu"
+        self.cached = own_loaders and self._seeded and pictures.has_standard_pictures(self._environment)
+
+    @cached_property
+    def _resident(self) -> Batch | None:
+        """The split's own tensors on the GPU, if they are in memory and the whole dataset is likely to fit."""
+        x, y = self._environment.tensors
+        if not placement.fits(x.nbytes, 7 * x.nbytes, self._device):
+            return None
+        return x[self._rows].to(self._device), y[self._rows].to(self._device)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -54,6 +64,13 @@ class Split:
     def _fetch(self, positions: Iterable[Tensor], seed: int, start: int = 0) -> Iterator[Batch]:
         """A batch for each of `positions`, from the one numbered `start`."""
         numbered = islice(enumerate(positions), start, None)
+        if self.cached:
+            augment, _ = recognised(self._environment.transform) or (False, 0)
+            wanted_rows = ((seed_hash(seed, number), self._rows[wanted]) for number, wanted in numbered)
+            return pictures.pictures_of(self._environment, self._device).batches(wanted_rows, augment)
+        if self.in_memory and (resident := self._resident):
+            places = (placement.sent(wanted, self._device) for _, wanted in numbered)
+            return ((resident[0].index_select(0, rows), resident[1].index_select(0, rows)) for rows in places)
         if self.in_memory:
             x, y = self._environment.tensors
             chosen = (self._rows[wanted] for _, wanted in numbered)
@@ -67,11 +84,15 @@ class Split:
         lists = (wanted.tolist() for wanted in positions)
         return islice(_pairs(DataLoader(self.examples, batch_sampler=lists, **options)), start, None)
 
+    def batch(self, positions: list[int]) -> Batch:
+        """Of a split that is in memory."""
+        return next(self._fetch([torch.tensor(positions)], seed=0))
+
     def in_order(self, batch_size: int, seed: int, limit: int | None = None) -> Iterator[tuple[Any, ...]]:
         """One pass over the split, or its first `limit` examples, as (x, y, positions)."""
         size = min(len(self), limit or len(self))
         positions = torch.arange(size).split(batch_size)
-        if self.in_memory and limit is None:
+        if self.in_memory and size == len(self):
             # Gathered once for all passes, and again if a model has changed its input in place.
             if self._gathered is None or self._gathered[0]._version:
                 self._gathered = next(self._fetch([torch.arange(size)], seed))
@@ -95,9 +116,14 @@ class Split:
 
         return self._fetch(draws(), seed + 1, start)
 
+    def labels(self) -> Tensor:
+        if self.cached:
+            return torch.tensor([label for _, label in self._environment.samples])[self._rows]
+        return torch.cat([y for _, y, _ in self.in_order(EVAL_BATCH, seed=0)]).cpu()
+
     def balancing_weights(self) -> Tensor:
         """Weights under which every class present is drawn equally often."""
-        labels = torch.cat([y for _, y, _ in self.in_order(EVAL_BATCH, seed=0)])
+        labels = self.labels()
         return 1 / torch.bincount(labels)[labels].double()
 
 

@@ -26,7 +26,7 @@ class Evaluation:
     def __init__(self, run: Run, earlier: "Evaluation | None" = None) -> None:
         self._run = run
         self._projected = {
-            key: readout.sample.projected
+            (key, readout.size): readout.sample.projected
             for key, readout in (earlier.readouts.items() if earlier else ())
             if readout.sample and run.splits[key].in_memory
         }
@@ -34,27 +34,30 @@ class Evaluation:
         self.accuracies: dict[Key, float] = {}
         self.failure: str | None = None
 
-    def _readout(self, key: Key) -> Readout:
+    def _readout(self, key: Key, step: int) -> Readout:
         """A new readout. Splits that are pooled keep the same share of their examples."""
         run = self._run
         env, split = key
         group = run.targets if env in run.targets else run.source_envs
         sampled = split == "in" or (split == "out" and env not in run.targets)
-        keep = SAMPLE_BYTES / sum(len(run.splits[e, split]) for e in group) if sampled else 0
-        self.readouts[key] = Readout(len(run.splits[key]), keep, self._projected.get(key))
+        keep = SAMPLE_BYTES / sum(run.evaluated_size((e, split), step) for e in group) if sampled else 0
+        size = run.evaluated_size(key, step)
+        self.readouts[key] = Readout(size, keep, self._projected.get((key, size)))
         return self.readouts[key]
 
-    def watch(self, key: Key, batches: Iterable[tuple[Any, ...]], accuracy: Accuracy) -> float:
+    def watch(self, key: Key, step: int, batches: Iterable[tuple[Any, ...]], accuracy: Accuracy) -> float:
         """Let `accuracy` evaluate a split, given as batches of (x, y, positions), and listen in."""
-        listener = _Listener(self._run.algorithm, self._readout(key), batches)
+        listener = _Listener(self._run.algorithm, self._readout(key, step), batches)
         self.accuracies[key] = accuracy(listener, listener.batches())
         listener.guarded(self.readouts[key].close)
         self.failure = self.failure or listener.failure
         return self.accuracies[key]
 
-    def pass_over(self, key: Key, seed: int, accuracy: Accuracy) -> float:
+    def pass_over(self, key: Key, step: int, seed: int, accuracy: Accuracy) -> float:
         """The same with batches of our own, whose augmentation `seed` draws."""
-        return self.watch(key, self._run.splits[key].in_order(self._run.eval_batch_size, seed), accuracy)
+        run = self._run
+        batches = run.splits[key].in_order(run.eval_batch_size, seed, run.evaluated_size(key, step))
+        return self.watch(key, step, batches, accuracy)
 
     def validation_accuracy(self) -> float:
         return float(np.mean([self.accuracies[env, "out"] for env in self._run.source_envs]))
@@ -68,6 +71,7 @@ class Evaluation:
                 "role": "target" if env in self._run.targets else "source",
             }
             | readout.measures()
+            | ({"split_n": whole} if (whole := len(self._run.splits[env, split])) > readout.size else {})
             for (env, split), readout in self.readouts.items()
         ]
 

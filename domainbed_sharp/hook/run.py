@@ -42,6 +42,11 @@ class Run:
     def source_envs(self) -> list[int]:
         return [env for env, split in self.splits if split == "in" and env not in self.targets]
 
+    def evaluated_size(self, key: Key, step: int) -> int:
+        """How many of a split's examples are evaluated. No selection rule reads a source's in-split."""
+        sampled = key[1] == "in" and key[0] not in self.targets and step < self.n_steps - 1
+        return min(len(self.splits[key]), (sampled and self.execution.eval_samples) or len(self.splits[key]))
+
     def record_key(self, key: Key) -> str:
         """A split's name in results.jsonl, where uda splits are numbered from 0 and not by environment."""
         env, split = key

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Final, Literal, NamedTuple
 
 from msgspec import Meta
 
-from domainbed_sharp.records.schema import Switch
+from domainbed_sharp.records.schema import Count, Switch
 
 ENGINES = ("domainbed", "standalone")
 LOOPS = ("script", "native")
@@ -29,6 +29,9 @@ class Execution:
     fast: Switch = False
     loop: Annotated[Literal["script", "native"], Meta(description='"script" or "native"')] | None = None
     data_path: Annotated[DataPath, Meta(description="1 or 2")] | None = None
+    precision: Annotated[Literal["fp32", "bf16"], Meta(description='"fp32" or "bf16"')] = "fp32"
+    compile: Switch = False
+    eval_samples: Count | None = None
     shared_start: Annotated[Literal["random"], Meta(description='"random"')] | None = None
     device: str | None = None
     in_memory: bool | None = None  # whether the whole dataset is tensors
@@ -55,6 +58,11 @@ class Execution:
         return self.fast and self.engine == "domainbed"
 
     @property
+    def channels_last(self) -> bool:
+        """It changes the rounding, so it is left off wherever a run of release 0.1.0 could be repeated."""
+        return self.precision == "bf16" or (self.path_version == SEEDED_BY_STEP and not self.in_memory)
+
+    @property
     def path_version(self) -> DataPath:
         return (self.data_path or SEEDED_BY_STEP) if self.own_loaders else DOMAINBED_LOADERS
 
@@ -65,7 +73,8 @@ class Execution:
         return self
 
     def flags(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in FLAGS}
+        changed = (name for name in FLAGS if name == "engine" or getattr(self, name) != getattr(Execution, name))
+        return {name: getattr(self, name) for name in changed}
 
     def numerics(self) -> dict[str, Any]:
         """The settings that change the numbers. The loop and the device do not count."""

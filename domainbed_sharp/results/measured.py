@@ -46,7 +46,7 @@ def _join_measures(run: RunData, rows: list[Row], clean: bool) -> None:
     for target in run.rows:
         by_env = splits.get((target["step"], "in"), {})
         pooled = [by_env.get(env, {}) for env in sources]
-        sizes = [row.get("n", 0) for row in pooled]
+        sizes: list = [row.get("split_n", row.get("n", 0)) for row in pooled]
         if not all(sizes):
             continue
         total = sum(sizes)

@@ -121,8 +121,9 @@ def _settings(args: Row, description: Description) -> Row:
     settings |= {"engine": description.engine, "fast": description.fast}
     if description.executed.path_version > 1 and not description.executed.in_memory:
         settings["data_path"] = description.executed.path_version
-    if description.executed.shared_start:
-        settings["shared_start"] = description.executed.shared_start
+    settings |= {
+        k: v for k, v in description.executed.flags().items() if k not in ("engine", "fast", "loop", "data_path")
+    }
     try:
         hparams = args["hparams"] if isinstance(args["hparams"], dict) else parse_hparams(args["hparams"])
     except (UserError, TypeError):

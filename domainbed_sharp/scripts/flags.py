@@ -41,6 +41,11 @@ def add_execution(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--save_minutes", type=minutes, help="the native loop saves at the first checkpoint after this (default: 5)"
     )
+    group.add_argument("--precision", choices=["fp32", "bf16"], help="of the featurizer in training (default: fp32)")
+    add_switch(group, "compile", "compile the featurizer for training")
+    group.add_argument(
+        "--eval_samples", type=count, metavar="N", help="before the last step, evaluate N of each source's in-split"
+    )
     group.add_argument(
         "--data_path", type=int, choices=[1, 2], help="the version of our loaders; 1 repeats runs of release 0.1.0"
     )

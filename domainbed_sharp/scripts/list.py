@@ -35,6 +35,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     _section("Step rules", owners(STEP_RULES))
     _section("Averagers", [*owners(AVERAGERS), ("(all)", [f"{BN_BATCHES}, to re-estimate BatchNorm"])])
     networks = [("backbone", ['"mlp", "cnn" or "timm:NAME"']), ("frozen_features", ['"timm:NAME"'])]
+    networks.append(("image_size", ["the side of each picture, in pixels (default: the dataset's)"]))
     _section("Networks (hyper-parameters)", networks)
     _section("Measures at every checkpoint", [(name, [text]) for name, text in FREE_MEASURES.items()])
     _section("Measures on request (--measures)", owners(MEASURES))

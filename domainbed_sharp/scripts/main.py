@@ -23,6 +23,7 @@ COMMANDS = {
     "correlate": "ask how well each measure and bound predicts target accuracy",
     "report": "write tables, figures and findings as one HTML page",
     "study": "run a synthetic experiment of the papers",
+    "cache": "list or clear the decoded pictures and frozen features",
     "list": "list the algorithms, measures, bounds and datasets",
 }
 MENDS = {

@@ -28,7 +28,7 @@ def code_prints(classes: list[type]) -> dict[str, str]:
     """By class, a fingerprint of its methods as they are loaded. Comments and layout do not count."""
     prints = {}
     for cls in classes:
-        methods = {name: getattr(method, "__func__", method) for name, method in vars(cls).items()}
+        methods = {name: inspect.unwrap(getattr(method, "__func__", method)) for name, method in vars(cls).items()}
         codes = [(n, _digest(m.__code__, m.__doc__)) for n, m in sorted(methods.items()) if inspect.isfunction(m)]
         prints[cls.__qualname__] = hashlib.sha256(repr(codes).encode()).hexdigest()[:12]
     return prints

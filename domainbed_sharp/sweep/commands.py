@@ -68,7 +68,7 @@ def launch(spec: Spec, flags: Spec, confirmed: bool) -> int:
     if launcher == "slurm":
         slurm.check_available()
     n_jobs = spec.get("jobs")
-    slots = launchers.gpu_slots(n_jobs) if launcher == "multi_gpu" else launchers.local_slots(todo[0], n_jobs)
+    slots = launchers.gpu_slots(todo, n_jobs) if launcher == "multi_gpu" else launchers.local_slots(todo, n_jobs)
     aside = [job.folder for job, state in zip(jobs, states, strict=True) if state.name == "unknown"]
     if aside:
         warn(

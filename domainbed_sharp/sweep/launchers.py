@@ -16,6 +16,8 @@ from domainbed_sharp.records.locks import Busy
 from domainbed_sharp.sweep import pool
 from domainbed_sharp.sweep.runner import run_job
 
+SMALL_RUNS_PER_GPU = 8  # at most, and no more than there are cores to feed them
+
 
 def command(job: Job, checkout: Any = None) -> str:
     """The job as a quoted shell command, which is what DomainBed's launchers take."""
@@ -23,25 +25,40 @@ def command(job: Job, checkout: Any = None) -> str:
     return shlex.join([*place, sys.executable, "-m", "domainbed_sharp.scripts.train", *job.flags()])
 
 
-def local_slots(job: Job, n_jobs: int | None) -> list[pool.Slot]:
-    """By default a run for each core, but one at a time on a GPU or with DomainBed's many loader processes."""
-    light = job.execution.own_loaders and not pool.visible_gpus()
-    return pool.local_slots(n_jobs or (n_cores() if light else 1))
+def _small(job: Job) -> bool:
+    """Whether a run leaves most of a GPU idle."""
+    hparams = get_catalogue(job.execution.engine).hparams(job.args)
+    digits = "MNIST" in job.args["dataset"] and hparams.get("backbone") in ("mlp", "cnn")
+    return job.execution.own_loaders and (digits or bool(hparams.get("frozen_features")))
 
 
-def gpu_slots(n_jobs: int | None) -> list[pool.Slot]:
+def _per_gpu(jobs: list[Job], n_gpus: int) -> int:
+    kinds = {(job.args["dataset"], job.args["hparams"]): job for job in jobs}
+    return max(1, min(SMALL_RUNS_PER_GPU, n_cores() // n_gpus)) if all(map(_small, kinds.values())) else 1
+
+
+def local_slots(jobs: list[Job], n_jobs: int | None) -> list[pool.Slot]:
+    """By default a run for each core, but one at a time with DomainBed's many loader processes."""
+    if pool.visible_gpus():
+        return pool.local_slots(n_jobs or _per_gpu(jobs, 1))
+    return pool.local_slots(n_jobs or (n_cores() if jobs[0].execution.own_loaders else 1))
+
+
+def gpu_slots(jobs: list[Job], n_jobs: int | None) -> list[pool.Slot]:
     gpus = pool.visible_gpus()
     if not gpus:
         raise UserError("multi_gpu found no GPU. Check CUDA_VISIBLE_DEVICES, or use --command_launcher local.")
-    return pool.slots(n_jobs or 1, gpus)
+    return pool.slots(n_jobs or _per_gpu(jobs, len(gpus)), gpus)
 
 
 def run_in_pool(jobs: list[Job], slots: list[pool.Slot], launched: float | None = None) -> int:
     """Run the jobs, report each failure as it comes, and return how many there were."""
     failures = 0
     tasks = [partial(_attempt, job, launched or time.time()) for job in jobs]
-    checkout = get_catalogue(jobs[0].execution.engine).checkout
-    for index, _, error in pool.run_all(tasks, slots, "training", checkout and checkout.root):
+    catalogue = get_catalogue(jobs[0].execution.engine)
+    # A fork's script may change anything in its process, so it gets a new one each time.
+    checkout, reuse = catalogue.checkout, (jobs[0].execution.loop or catalogue.default_loop(jobs[0])) == "native"
+    for index, _, error in pool.run_all(tasks, slots, "training", checkout and checkout.root, reuse):
         if error:
             failures += 1
             tqdm.write(f"failed: {jobs[index]} in {jobs[index].folder.path}\n  {error}", file=sys.stderr)

@@ -43,7 +43,7 @@ def measure_all(directory: str, data_dir: str | None, changes: dict[str, Any], c
     slots = pool.slots(n_jobs or (1 if gpus else min(DEFAULT_JOBS, n_cores())), gpus)
     tasks = [partial(_measure, run, settings, data_dir, clean) for run, settings in todo.items()]
     measured = 0
-    for index, _, problem in pool.run_all(tasks, slots, "measuring", root) if tasks else ():
+    for index, _, problem in pool.run_all(tasks, slots, "measuring", root, reuse=True) if tasks else ():
         measured += not problem
         if problem:
             failures += 1

@@ -54,8 +54,8 @@ def local_slots(n_jobs: int) -> list[Slot]:
 
 
 class _Worker:
-    def __init__(self, slot: Slot, checkout: Path | None) -> None:
-        self.slot = slot
+    def __init__(self, slot: Slot, checkout: Path | None, reuse: bool) -> None:
+        self.slot, self.fit = slot, False
         environment = dict(os.environ) | ({"DOMAINBED_PATH": str(checkout)} if checkout else {})
         # A fork's own modules may touch the GPU when they are imported, which the server must not.
         server = environment | {"DBSHARP_PRELOAD_CHECKOUT": "1" * bool(checkout and slot.gpus is None)}
@@ -63,7 +63,9 @@ class _Worker:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([f"{__package__}.preload"])
         self.connection, theirs = context.Pipe()
-        self.process: Any = context.Process(target=work, args=(theirs, slot.threads, environment))
+        self.process: Any = context.Process(
+            target=work, args=(theirs, slot.threads, environment, bool(checkout), reuse)
+        )
         # With the main module hidden, since multiprocessing would run it again in the worker.
         with theirs, patch.dict(os.environ, server), patch.dict(sys.modules, __main__=ModuleType("__main__")):
             self.process.start()
@@ -73,9 +75,11 @@ class _Worker:
             self.connection.send_bytes(cloudpickle.dumps(task))
 
     def outcome(self) -> tuple[Any, str | None]:
+        self.fit = False
         with suppress(EOFError, ConnectionError):
             if self.connection.poll():
-                return self.connection.recv()
+                result, error, self.fit = self.connection.recv()
+                return result, error
         self.process.join()
         if (code := self.process.exitcode) < 0:
             return None, f"Killed by {signal.Signals(-code).name}; it may have run out of memory."
@@ -90,9 +94,13 @@ class _Worker:
 
 
 def run_all(
-    tasks: Sequence[Task], pool: Sequence[Slot], title: str, checkout: Path | None = None
+    tasks: Sequence[Task], pool: Sequence[Slot], title: str, checkout: Path | None = None, reuse: bool = False
 ) -> Iterator[tuple[int, Any, str | None]]:
-    """Yield (index, result, error) as each task ends, and show progress on standard error."""
+    """Yield (index, result, error) as each task ends, and show progress on standard error.
+
+    With `reuse` a worker takes one task after another, and keeps its GPU context, its data and its compiled code.
+    """
+    idle: list[_Worker] = []
     free, waiting = list(pool), list(enumerate(tasks))[::-1]
     busy: dict[_Worker, int] = {}
     told = False
@@ -101,9 +109,9 @@ def run_all(
     with progress, deferred_stop() as stop:
         try:
             while busy or (waiting and not stop.number):
-                while waiting and free and not stop.number:
-                    worker, (index, task) = _Worker(free.pop(0), checkout), waiting.pop()
-                    busy[worker] = index
+                while waiting and (idle or free) and not stop.number:
+                    worker = idle.pop() if idle else _Worker(free.pop(0), checkout, reuse)
+                    busy[worker], task = waiting.pop()
                     worker.give(task)
                 if stop.number and not told:
                     told = True
@@ -113,14 +121,17 @@ def run_all(
                 ready = wait([end for w in busy for end in (w.connection, w.process.sentinel)], timeout=0.2)
                 for worker in [w for w in busy if w.connection in ready or w.process.sentinel in ready]:
                     result, error = worker.outcome()
-                    worker.end()
-                    free.append(worker.slot)
+                    if worker.fit and waiting:
+                        idle.append(worker)
+                    else:
+                        worker.end()
+                        free.append(worker.slot)
                     index = busy.pop(worker)
                     if not (error and stop.number):
                         progress.update()
                         yield index, result, error
         finally:
-            for worker in busy:
+            for worker in [*busy, *idle]:
                 worker.end()
     if stop.number:
         raise Stopped(stop.number)

@@ -1,5 +1,6 @@
 """What runs inside a process of the pool."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -10,12 +11,17 @@ from typing import Any, NoReturn
 import torch
 from threadpoolctl import threadpool_limits
 
+from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.errors import Stopped, describe
+from domainbed_sharp.sweep.traces import traces
 from domainbed_sharp.train.signals import STOP_SIGNALS
 
 
-def work(connection: Connection, threads: int, environment: dict[str, str]) -> NoReturn:
-    """Receive a task, and answer with its result and its error."""
+def work(connection: Connection, threads: int, environment: dict[str, str], hosted: bool, reuse: bool) -> NoReturn:
+    """Receive tasks, and answer each with its result, its error, and whether another may follow.
+
+    None follows a failure, which may have used up the GPU's memory, or a task that left traces.
+    """
     os.setpgid(0, 0)  # so that its loaders can be ended with it
     threading.Thread(target=_follow_launcher, daemon=True).start()
     for number in STOP_SIGNALS:
@@ -28,12 +34,22 @@ def work(connection: Connection, threads: int, environment: dict[str, str]) -> N
     multiprocessing.set_start_method("fork", force=True)  # for the loaders, as in a plain run
     threadpool_limits(threads)
     torch.set_num_threads(threads)
-    outcome: tuple[Any, str | None]
-    try:
-        outcome = connection.recv()(), None
-    except (Exception, Stopped) as error:
-        outcome = None, describe(error)
-    connection.send(outcome)
+    before, fit = None, True
+    while fit:
+        result, error = None, None
+        try:
+            task = connection.recv()
+            if hosted:
+                get_catalogue("domainbed")  # so that importing it is no trace
+            before = before or traces()
+            result = task()
+        except (Exception, Stopped) as failure:
+            error = describe(failure)
+        fit = reuse and not error and traces() == before
+        if fit:
+            gc.collect()
+            torch.cuda.empty_cache()  # for the runs that share the GPU
+        connection.send((result, error, fit))
     os._exit(0)
 
 

@@ -5,7 +5,10 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from domainbed_sharp.algorithms.composite import Composite
+from domainbed_sharp.catalogues.arithmetic import Arithmetic, adopt
 from domainbed_sharp.catalogues.catalogue import Catalogue, default_device
 from domainbed_sharp.data.fingerprints import class_names, data_print, environment_names
 from domainbed_sharp.data.splits import Split
@@ -41,9 +44,13 @@ class Attempt(ExitStack):
     def __enter__(self) -> "Attempt":
         self.enter_context(self.catalogue.building(self.catalogue.hparams(self.job.args)))
         self.enter_context(self.catalogue.explaining_faults(self.job.args["algorithm"]))
+        self._arithmetic = self.enter_context(Arithmetic())
+        self.enter_context(self.catalogue.adopting(adopt))
         if self.execution.fused_adam:
             self.enter_context(fused_adam())
         self.callback(self.display.close)
+        if torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats()  # an earlier run of this process set them
         return self
 
     def _drawn_by(self, seed: int) -> AbstractContextManager[None]:
@@ -68,6 +75,7 @@ class Attempt(ExitStack):
         recipe, n_steps = self.catalogue.recipe(self.job.args["algorithm"]), args["steps"] or dataset.N_STEPS
         run = Run(args, hparams, self.job.settings, recipe, algorithm, dataset, splits, n_steps, self.execution)
         self.hook, self.sources, self.data = Hook(run, self.folder), run.sources(), data_print(dataset)
+        self._arithmetic.settle(algorithm, recipe, self.sources, self.execution)
         if isinstance(algorithm, Composite):
             algorithm.attach(self.sources)
         self.clock = Clock(n_steps, args.get("checkpoint_freq") or dataset.CHECKPOINT_FREQ)

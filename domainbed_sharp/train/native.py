@@ -115,7 +115,9 @@ class NativeLoop:
         key = next((key for key in run.splits if key not in state.evaluation.accuracies), None)
         if key:
             seed = catalogue.evaluation_seed(torch.initial_seed(), state.n_checkpoints)
-            state.evaluation.pass_over(key, seed, partial(catalogue.accuracy, device=run.device))
+            state.evaluation.pass_over(
+                key, self._position.done - 1, seed, partial(catalogue.accuracy, device=run.device)
+            )
         return key is not None
 
     def _record(self) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from domainbed_sharp import __version__
-from domainbed_sharp.data.cache import digest
 from domainbed_sharp.errors import UserError, describe
 from domainbed_sharp.records import files, warnings
+from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.job import changes, trained_args
 from domainbed_sharp.state import code, snapshot
 from domainbed_sharp.state.isolation import Generators

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from domainbed_sharp.catalogues.domainbed.host import import_host
+from domainbed_sharp.data.splits import Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.hook import Hook
 from domainbed_sharp.hook.run import Key
@@ -74,10 +75,15 @@ class ScriptLoop:
             (loaders, "FastDataLoader", partial(EvalLoader, loaders.FastDataLoader, self._attempt)),
             (misc, "accuracy", partial(self._accuracy, misc.accuracy)),
         ]
+        if self._attempt.execution.own_loaders:
+            seams.append((misc, "make_weights_for_balanced_classes", self._class_weights))
         with ExitStack() as stack:
             for seam in seams:
                 stack.enter_context(patched(*seam))
             yield
+
+    def _class_weights(self, examples: Any) -> Any:
+        return self._catalogue.class_weights(Split(examples, execution=self._attempt.execution))
 
     def _make_dataset(self, module: Any, name: str, root: str, test_envs: list[int], hparams: Any) -> Any:
         # The class needs its own name back: DomainBed writes super(RotatedMNIST, self).
@@ -134,6 +140,7 @@ class ScriptLoop:
         self._attempt.display.make_room()
         return hook.state.evaluation.watch(
             self._keys[loader],
+            self._variable("step"),
             loader.positioned(),
             lambda model, batches: original(model, batches, *args, **kwargs),
         )

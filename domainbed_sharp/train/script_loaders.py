@@ -47,15 +47,29 @@ def train_batches(
 
 
 class _Positioned:
-    def __init__(self, split: Any) -> None:
+    """A split for DomainBed's own loader, whose batches then also say which examples they hold."""
+
+    def __init__(self, split: Split) -> None:
         self._split = split
 
     def __getitem__(self, position: int) -> tuple:
         # As text, which is collated into a list. A third tensor would cost a shared-memory file for each batch.
-        return *self._split[position], str(position)
+        return *self._split.examples[position], str(position)
+
+    def __getitems__(self, positions: list[int]) -> list:
+        """Of tensors in memory only the positions are sent, which is far cheaper than the same examples."""
+        if self._split.in_memory:
+            return [np.array(positions, dtype=np.int64).tobytes()]
+        return [self[position] for position in positions]
 
     def __len__(self) -> int:
         return len(self._split)
+
+    def unpack(self, batch: Any) -> tuple[Any, ...]:
+        if isinstance(batch[0], bytes):
+            positions = np.frombuffer(batch[0], dtype=np.int64)
+            return *self._split.batch(positions.tolist()), positions
+        return batch[0], batch[1], np.array(batch[2], dtype=np.int64)
 
 
 class EvalLoader:
@@ -68,11 +82,11 @@ class EvalLoader:
         self._passes = 0
         self._inner = None
         if not attempt.execution.own_loaders and len(dataset):
-            self._inner = original(dataset=_Positioned(dataset), batch_size=batch_size, num_workers=num_workers)
+            self._inner = original(dataset=_Positioned(self.split), batch_size=batch_size, num_workers=num_workers)
 
     def positioned(self) -> Iterator[tuple[Any, ...]]:
         if self._inner is not None:
-            return ((x, y, np.array(positions, dtype=np.int64)) for x, y, positions in self._inner)
+            return map(_Positioned(self.split).unpack, self._inner)
         seed = self._catalogue.evaluation_seed(torch.initial_seed(), self._passes)
         self._passes += 1
         return self.split.in_order(self.batch_size, seed)

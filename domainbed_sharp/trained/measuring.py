@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from domainbed_sharp.catalogues.arithmetic import Arithmetic
 from domainbed_sharp.catalogues.catalogue import default_device
 from domainbed_sharp.data.fingerprints import environment_names
 from domainbed_sharp.errors import RunFailed, UserError, warn
@@ -54,11 +55,12 @@ def remeasure(folder: RunFolder, settings: HookSettings, data_dir: str | None, c
         if best.get("model_step") in records:
             states.setdefault(best["model_step"], best["model_dict"])
 
-    catalogue, args, execution = trained.catalogue, trained.args, replace(trained.execution, device=default_device())
+    catalogue, args, execution = trained.catalogue, trained.args, trained.execution
     parts = catalogue.recipe(args["algorithm"]), trained.model, trained.dataset, trained.batched_splits
     run = Run(args, trained.hparams, settings, *parts, max(records) + 1, execution)
     checks, measured = [], []
-    with forked_generators(args["seed"]):
+    with forked_generators(args["seed"]), Arithmetic() as arithmetic:
+        arithmetic.settle(run.algorithm, run.recipe, run.sources(), execution, training=False)
         for step, state in states.items():
             if state:
                 load_state(run.algorithm, state)
@@ -67,7 +69,7 @@ def remeasure(folder: RunFolder, settings: HookSettings, data_dir: str | None, c
             seed = catalogue.evaluation_seed(args["seed"], sorted(records).index(step))
             accuracy = partial(catalogue.accuracy, device=run.device)
             checks += _check_against(
-                records[step], run, partial(evaluation.pass_over, seed=seed, accuracy=accuracy), clean
+                records[step], run, partial(evaluation.pass_over, step=step, seed=seed, accuracy=accuracy), clean
             )
             if evaluation.failure:
                 raise RunFailed(evaluation.failure)

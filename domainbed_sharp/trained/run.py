@@ -1,6 +1,7 @@
 """A finished run, opened again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,7 @@ class TrainedRun:
         saved = read_model_file(folder.model)
         self.catalogue, self.hparams = catalogue_of(saved), saved_hparams(saved)
         self.args = TRAIN_DEFAULTS | saved["args"] | ({"data_dir": str(data_dir)} if data_dir else {})
-        self.execution = self._description.executed
+        self.execution = replace(self._description.executed, device=torch.device(device).type)
         self._input_shape = tuple(saved["model_input_shape"])
         with forked_generators():
             self.model = build_predictor(saved).to(device)

@@ -1,7 +1,7 @@
 """DomainBed's algorithms, datasets and hyper-parameters, with ours beside them."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from domainbed_sharp.data import DATASETS
 from domainbed_sharp.data.backbones import Backbone, chosen_backbone
 from domainbed_sharp.data.environments import split_environments
 from domainbed_sharp.data.splits import Batch, Split
+from domainbed_sharp.data.transforms import SIDE
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import Job
@@ -38,6 +39,7 @@ class DomainBed(Catalogue):
         self.code, self._git = checkout.code_print(), checkout.git_state()
         self.script_source = checkout.train_script.read_bytes()
         self._misc = import_host(checkout, "lib.misc")
+        self._class_weights = self._misc.make_weights_for_balanced_classes
         algorithms, own = import_host(checkout, "algorithms"), import_host(checkout, "datasets")
         registry = import_host(checkout, "hparams_registry")
         self._networks = import_host(checkout, "networks")
@@ -84,7 +86,15 @@ class DomainBed(Catalogue):
                 ]
                 for owner, name in builders:
                     stack.enter_context(patched(owner, name, partial(_untrained, getattr(owner, name))))
+            if self.image_size(hparams) and not chosen_backbone(hparams):
+                # DomainBed chooses a network by the size of its input, and a ResNet takes any size.
+                build = partial(_as_for_photographs, self._networks.Featurizer)
+                stack.enter_context(patched(self._networks, "Featurizer", build))
             yield
+
+    def adopting(self, adopt: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+        build = self._networks.Featurizer
+        return patched(self._networks, "Featurizer", lambda *args, **kwargs: adopt(build(*args, **kwargs)))
 
     def launchers(self) -> dict[str, Any]:
         return import_host(self.checkout, "command_launchers").REGISTRY
@@ -105,9 +115,13 @@ class DomainBed(Catalogue):
     def streams(self, splits: dict[Key, Split], args: Mapping[str, Any], hparams: Mapping[str, Any]) -> Streams:
         # Of every split and in train.py's order, because reading an augmented example draws on the generators.
         weighed = sorted(splits, key=lambda key: key[0]) if hparams["class_balanced"] else []
-        weights = {key: self._misc.make_weights_for_balanced_classes(splits[key].examples) for key in weighed}
+        weights = {key: self.class_weights(splits[key]) for key in weighed}
         trained = [(e, name) for e, name in splits if name == "uda" or (name == "in" and e not in args["test_envs"])]
         return {key: (stream_seed(), weights.get(key)) for key in trained}
+
+    def class_weights(self, split: Split) -> Any:
+        """DomainBed's function decodes every picture to learn its label, so it is given the labels alone."""
+        return self._class_weights([(None, y) for y in split.labels().tolist()] if split.cached else split.examples)
 
     def evaluation_seed(self, seed: int, n_earlier: int) -> int:
         return seed + n_earlier + 1
@@ -133,6 +147,10 @@ class DomainBed(Catalogue):
 def stream_seed() -> int:
     """The seed of a stream of batches, which both loops draw where train.py makes its loader."""
     return int(torch.randint(2**31, ()))
+
+
+def _as_for_photographs(build: Any, input_shape: Any, *args: Any, **kwargs: Any) -> Any:
+    return build((input_shape[0], SIDE, SIDE), *args, **kwargs)
 
 
 def _untrained(build: Any, *args: Any, pretrained: Any = None, weights: Any = None, **kwargs: Any) -> Any:
