@@ -1,8 +1,10 @@
-"""The whole `collect_results` command: beside DomainBed's on a real sweep, and on large made-up sweeps.
+"""`collect_results` beside DomainBed's on a real sweep; and it, `report` and `correlate` on large made-up sweeps.
 
-    python benchmarks/collect_cost.py SWEEP
+    python benchmarks/collect_cost.py SWEEP [RUNS ...]
 
-The large sweeps repeat the files of one real run of 51 checkpoints under other arguments and accuracies.
+The large sweeps repeat the files of one real run of 51 checkpoints under other arguments and accuracies. All
+hold out the same target, which is the hardest case for `correlate`: 50 algorithms share the runs. Memory is the
+peak of the largest process.
 """
 
 import json
@@ -36,16 +38,19 @@ def measure(words, folder):
     return time.monotonic() - began, usage.ru_maxrss / 2**20
 
 
-def repeat(model, root, count):
-    records = [json.loads(line) for line in (model / "results.jsonl").read_text().splitlines()]
+def repeat(models, root, count):
+    records = [json.loads(line) for line in (models[0] / "results.jsonl").read_text().splitlines()]
     for index in range(count):
         folder = root / str(index)
         folder.mkdir(parents=True)
         for name in ("run.json", "sharpness.jsonl", "bounds.jsonl", "done"):
-            os.link(model / name, folder / name)
-        args = records[0]["args"] | {"algorithm": f"A{index // 100}", "trial_seed": index % 5}
-        args["hparams_seed"] = index // 5 % 20
-        lines = (json.dumps(r | {"args": args, "env0_in_acc": random.random()}) + "\n" for r in records)
+            os.link(models[index % len(models)] / name, folder / name)
+        args = records[0]["args"] | {"algorithm": f"A{index % 50}", "trial_seed": index // 1000}
+        args["hparams_seed"] = index // 50 % 20
+        lines = (
+            json.dumps(r | {"args": args, "env0_in_acc": random.random(), "env1_out_acc": random.random()}) + "\n"
+            for r in records
+        )
         (folder / "results.jsonl").write_text("".join(lines))
 
 
@@ -56,10 +61,14 @@ with tempfile.TemporaryDirectory() as scratch:
     ours, theirs = (statistics.median(measure(words, copy)[0] for _ in range(3)) for words in (OURS, THEIRS))
     print(f"ours {ours:.2f} s, DomainBed's {theirs:.2f} s: {theirs / ours:.1f} times as fast", flush=True)
 
-    model = Path(scratch, "model")
+    models = [Path(scratch, f"model{seed}") for seed in range(3)]
     train = ["train", "--engine=standalone", "--dataset=RotatedMNIST5k", "--steps=51", "--checkpoint_freq=1"]
-    subprocess.run([sys.executable, *OURS[:2], *train, f"--output_dir={model}"], check=True, capture_output=True)
-    for count in (500, 5000):
-        repeat(model, Path(scratch, str(count)), count)
-        seconds, memory = measure(OURS, Path(scratch, str(count)))
-        print(f"{count:5} runs of 51 checkpoints: {seconds:5.1f} s, {memory:.2f} GB", flush=True)
+    for seed, model in enumerate(models):
+        command = [sys.executable, *OURS[:2], *train, f"--seed={seed}", f"--output_dir={model}"]
+        subprocess.run(command, check=True, capture_output=True)
+    for count in map(int, sys.argv[2:] or [5000]):
+        repeat(models, Path(scratch, str(count)), count)
+        for words in (["collect_results"], ["report", f"--output={scratch}/report.html"], ["correlate"]):
+            seconds, memory = measure([*OURS[:2], *words], Path(scratch, str(count)))
+            print(f"{count:6} runs of 51 checkpoints, {words[0]:15} {seconds:5.1f} s, {memory:.2f} GB", flush=True)
+        shutil.rmtree(Path(scratch, str(count)))

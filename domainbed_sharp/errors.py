@@ -3,6 +3,7 @@
 import difflib
 import signal
 import sys
+import traceback
 from collections.abc import Iterable
 
 
@@ -51,6 +52,15 @@ def describe(error: BaseException) -> str:
         return f"{type(error).__name__}: {error}"
     # A loader process wraps the message in its traceback.
     return str(error).rpartition(f"{__name__}.UserError: ")[2].strip()
+
+
+def noted_failure(what: str, error: Exception, failures: list[str]) -> str:
+    """For a failure that costs one value and no more: log it once, add it to `failures`, and return its text."""
+    text = f"{what} failed: {describe(error)}"
+    if text not in failures:
+        traceback.print_exception(error)
+        failures.append(text)
+    return text
 
 
 def warn(message: str) -> None:

@@ -1,5 +1,7 @@
 """Builders that several test files share."""
 
+import csv
+import io
 import json
 import os
 import shutil
@@ -182,7 +184,7 @@ def made_up_camelyon(data_dir):
     (root / "RELEASE_v1.0.txt").touch()
 
 
-def write_run(folder, steps, /, sharpness=None, bounds=(), description=None, done=True, **args):
+def write_run(folder, steps, /, sharpness=None, bounds=(), description=None, done=True, resolved=None, **args):
     """A made-up run. `steps` maps a step to (in, out) accuracies by environment; `sharpness` to a value."""
     args = {"dataset": "PACS", "algorithm": "ERM", "test_envs": [0], "trial_seed": 0, "hparams_seed": 0} | args
     folder.mkdir(parents=True)
@@ -191,7 +193,7 @@ def write_run(folder, steps, /, sharpness=None, bounds=(), description=None, don
         accuracy = {
             f"env{e}_{s}_acc": a for e, pair in enumerate(by_env) for s, a in zip(("in", "out"), pair, strict=True)
         }
-        records.append({"args": args, "step": step, **accuracy})
+        records.append({"args": args, "step": step, **accuracy} | ({"hparams": resolved} if resolved else {}))
         for env in range(len(by_env)) if step in (sharpness or {}) else ():
             values = sharpness[step] if isinstance(sharpness[step], dict) else {"relative_flatness": sharpness[step]}
             measured += [{"step": step, "env": env, "split": s, "n": 100, **values} for s in ("in", "out")]
@@ -203,6 +205,13 @@ def write_run(folder, steps, /, sharpness=None, bounds=(), description=None, don
     if done:
         (folder / "done").write_text("done")
     return folder
+
+
+def cells(dbsharp, folder, *flags):
+    table = csv.DictReader(
+        io.StringIO(dbsharp("collect_results", "--input_dir", folder, "--format", "csv", *flags).out)
+    )
+    return {(r["selection"], r["dataset"], r["algorithm"], r["test_env"], r["metric"]): r for r in table}
 
 
 def level(target, source=0.9, env=0, n_envs=4):

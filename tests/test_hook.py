@@ -248,5 +248,5 @@ def test_a_disk_that_refuses_writes_damages_nothing(finished, dbsharp, tmp_path,
     assert os.strerror(code) in dbsharp("train", *TINY, "--output_dir", tmp_path / "new", status=2).err
     assert os.strerror(code) in dbsharp("measure", "--input_dir", folder, "--delta", 0.2, *QUICK, status=1).err
     printed = dbsharp("collect_results", "--input_dir", folder)
-    assert "was not written" in printed.err and "accuracy" in printed.out
+    assert "was not written" in " ".join(printed.out.split()) and "accuracy" in printed.out
     assert {path: path.read_bytes() for path in folder.iterdir()} == before

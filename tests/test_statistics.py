@@ -23,6 +23,24 @@ def test_weighted_kendall_is_scipys_on_the_repeated_sample(seed):
     assert statistics.kendall(x, y, counts) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("n_units", [40, 600])
+def test_kendall_with_units_is_the_sum_over_all_pairs(n_units):
+    rng = np.random.default_rng(0)
+    units, x = np.arange(1200) % n_units, rng.integers(300, size=1200) * 1.0
+    y, counts = (
+        (x + rng.normal(0, 150, 1200) + 50 * rng.normal(size=n_units)[units]).round(-1),
+        statistics.resamples(n_units),
+    )
+    signs, weights = [np.sign(v[:, None] - v) for v in (x, y)], counts[:, units].astype(float)
+    both, untied_x, untied_y = (
+        ((weights @ pairs) * weights).sum(1) for pairs in (signs[0] * signs[1], *map(abs, signs))
+    )
+    expected, found = both / np.sqrt(untied_x * untied_y), statistics.kendall(x, y, counts, units)
+    assert found[0] == pytest.approx(stats.kendalltau(x, y).statistic, 1e-9)
+    # Beyond the exact range a resample is approximated, to well within the spread of the resamples.
+    assert np.abs(found - expected).mean() < (1e-9 if n_units <= statistics.EXACT_UNITS else 0.1 * expected.std())
+
+
 def test_t_interval_is_scipys():
     values = [0.3, -0.1, 0.5, 0.2]
     test = stats.ttest_1samp(values, 0)
@@ -71,11 +89,11 @@ def test_uneven_searches_are_pointed_out(dbsharp, tmp_path):
     for name, draw in (("ERM", 0), ("ERM", 1), ("SAM", 0)):
         write_run(tmp_path / f"{name}{draw}", {0: level(0.5)}, algorithm=name, hparams_seed=draw)
     sentence = "ERM has 2 draws of hyper-parameters and SAM has 1"
-    assert sentence in dbsharp("compare", "--input_dir", tmp_path).err
-    assert sentence in dbsharp("collect_results", "--input_dir", tmp_path).out
-    assert not dbsharp("compare", "--input_dir", tmp_path, "--selection", "last").err
+    assert sentence in dbsharp("compare", "--input_dir", tmp_path).out
+    assert sentence in " ".join(dbsharp("collect_results", "--input_dir", tmp_path).out.split())
+    dbsharp("compare", "--input_dir", tmp_path, "--selection", "last", "--strict")
     write_run(tmp_path / "SAM1", {0: level(0.5)}, algorithm="SAM", hparams_seed=1)
-    assert not dbsharp("compare", "--input_dir", tmp_path).err
+    dbsharp("compare", "--input_dir", tmp_path, "--strict")
 
 
 def test_correlate_lists_environments_in_their_order(tmp_path):
@@ -121,7 +139,7 @@ def test_correlate_tells_within_from_pooled(simpson, dbsharp):
     printed = dbsharp("correlate", "--input_dir", simpson, "--format", "json")
     found = {(row["metric"], row["scope"]): row for row in json.loads(printed.out)["rows"]}
     within, pooled = (found["relative_flatness", scope] for scope in ("within", "pooled"))
-    assert within["n"] == 22 and printed.err.count("collapsed") == 2
+    assert within["n"] == 22 and "collapsed to one class are left out" in printed.err and "2 runs:" in printed.err
     assert pooled["tau"] < 0 < within["low"] < within["tau"] <= within["high"]
 
     runs = load_results(simpson).query("step == 1 and algorithm == 'ERM' and trial_seed < 11")

@@ -1,4 +1,3 @@
-import csv
 import io
 import json
 import random
@@ -7,20 +6,13 @@ import subprocess
 from itertools import combinations
 
 import pytest
-from support import bound_row, level, python, write_run
+from support import bound_row, cells, level, python, write_run
 
 from domainbed_sharp import load_results
 from domainbed_sharp.catalogues.domainbed.host import import_host
 from domainbed_sharp.results import select
 
 HOSTILE = "=A_&<b>[x]|$\\é中"
-
-
-def cells(dbsharp, folder, *flags):
-    table = csv.DictReader(
-        io.StringIO(dbsharp("collect_results", "--input_dir", folder, "--format", "csv", *flags).out)
-    )
-    return {(r["selection"], r["dataset"], r["algorithm"], r["test_env"], r["metric"]): r for r in table}
 
 
 def test_the_vlcs_sweep_gives_domainbeds_tables(test_data, dbsharp, tmp_path):

@@ -37,6 +37,10 @@ class Averager(ABC):
         """
         return None
 
+    def summary(self) -> dict[str, Any]:
+        """What run.json says of the average, under `averager`."""
+        return {}
+
 
 class Mean:
     """The running mean of some iterates."""

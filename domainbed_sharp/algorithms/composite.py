@@ -56,6 +56,9 @@ class Composite(nn.Module):
         self._step += 1
         return logged
 
+    def summary(self) -> dict[str, Any]:
+        return self._averager.summary() if self.averaged is not None else {}
+
     def predict(self, x: Tensor) -> Tensor:
         return self.predictor().predict(x)
 

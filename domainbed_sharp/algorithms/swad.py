@@ -37,6 +37,7 @@ class SWAD(Averager):
         self._valley = Mean()
         self._above = Mean()  # the segments since the last loss that was not above the threshold
         self._n_above = 0
+        self._before = 0  # the iterates before the window, and so in the end before the valley
 
     def observe(self, step: int, weights: list[Tensor], validation_loss: Callable[[], float]) -> None:
         if self._n_above >= self.hparams["swad_n_tolerance"]:
@@ -58,6 +59,8 @@ class SWAD(Averager):
         if self._threshold is not None:
             self._extend(segment, loss <= self._threshold)
             return
+        if len(self._window) == self._window.maxlen:
+            self._before += self._window[0][0].count
         self._window.append((segment, loss))
         losses = [value for _, value in self._window]
         if len(losses) == self._window.maxlen and math.isfinite(sum(losses)) and losses[0] == min(losses):
@@ -78,6 +81,10 @@ class SWAD(Averager):
 
     def average(self) -> list[Tensor] | None:
         return self._valley.weights or None
+
+    def summary(self) -> dict[str, Any]:
+        found = self._threshold is not None
+        return {"valley": [self._before, self._before + self._valley.count - 1] if found else None}
 
     def candidates(self) -> int:
         segments = max(1, math.ceil((self.n_steps - 1) / self._every))

@@ -19,6 +19,7 @@ from domainbed_sharp.data.features import FrozenFeatures
 from domainbed_sharp.data.splits import Batch, Split
 from domainbed_sharp.data.transforms import resize_dataset
 from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
 from domainbed_sharp.state.isolation import forked_generators
@@ -105,6 +106,18 @@ class Catalogue(ABC):
     def hparams(self, args: Mapping[str, Any]) -> dict[str, Any]:
         seed = seed_hash(args["hparams_seed"], args["trial_seed"]) if args["hparams_seed"] else None
         return self.registry_hparams(args["algorithm"], args["dataset"], seed) | parse_hparams(args["hparams"])
+
+    def search(self, algorithm: str, dataset: str) -> dict[str, str]:
+        """The hyper-parameters that a random draw can change, each with a fingerprint of some of its draws."""
+        defaults = self.registry_hparams(algorithm, dataset, None)
+        draws = [self.registry_hparams(algorithm, dataset, seed) for seed in range(1, 17)]
+        values = {name: [draw.get(name) for draw in draws] for name in defaults}
+        # Rounded, since 10 ** x differs in its last digit between machines.
+        return {
+            name: digest(f"{value:.9g}" if isinstance(value, float) else value for value in drawn)[:8]
+            for name, drawn in values.items()
+            if any(value != defaults[name] for value in drawn)
+        }
 
     def image_size(self, hparams: Mapping[str, Any]) -> int | None:
         """Unless the catalogue has a hyper-parameter of that name, which it then acts on itself."""

@@ -8,7 +8,7 @@ from typing import Any
 from domainbed_sharp.data.environments import is_in_memory
 from domainbed_sharp.records import files
 from domainbed_sharp.records.cache import cache_folder, digest, file_stamp
-from domainbed_sharp.records.description import DataPrint
+from domainbed_sharp.records.description import DataPrint, Description
 
 TENSOR_SAMPLE = 512  # inputs of each environment; all of its labels count
 
@@ -53,3 +53,17 @@ def class_names(dataset: Any) -> list[str]:
     dataset = getattr(dataset, "original", dataset)
     names = list(getattr(dataset[len(dataset) - 1], "classes", ()))
     return [str(name) for name in (names if len(names) == dataset.num_classes else range(dataset.num_classes))]
+
+
+def data_change(then: Description, now: DataPrint, classes: list[str], environments: list[str]) -> str | None:
+    """In words, how a dataset differs from the one that a run recorded."""
+    if not then.data or (now, classes) == (then.data, list(then.classes)):
+        return None
+    if environments != list(then.environments):
+        return f"its environments were {list(then.environments)} and are now {environments}"
+    if classes != list(then.classes):
+        odd = sorted({*classes} ^ {*then.classes})
+        return f"it had {len(then.classes)} classes and has {len(classes)}; {odd or 'their order'} differ"
+    if now.sizes != then.data.sizes:
+        return f"its environments had {list(then.data.sizes)} examples and now have {list(now.sizes)}"
+    return "the contents of its examples differ"

@@ -8,12 +8,15 @@ from domainbed_sharp.bounds import Bound
 from domainbed_sharp.bounds.definition import Definition, Needs
 from domainbed_sharp.bounds.evidence import Evidence
 from domainbed_sharp.bounds.registered import BOUNDS
+from domainbed_sharp.errors import noted_failure
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.measures.readout import Readout
 from domainbed_sharp.records.files import Row
 
 
-def bound_rows(run: Run, readouts: dict[Key, Readout], step: int, n_checkpoints: int) -> Iterator[Row]:
+def bound_rows(
+    run: Run, readouts: dict[Key, Readout], step: int, n_checkpoints: int, failures: list[str]
+) -> Iterator[Row]:
     # Shared at every step, since a selection rule may land on any checkpoint, the last included.
     averages, settings = run.recipe.candidates(run.hparams, run.n_steps), run.settings
     n_parameters = sum(p.numel() for p in predictor_of(run.algorithm).parameters())
@@ -29,7 +32,10 @@ def bound_rows(run: Run, readouts: dict[Key, Readout], step: int, n_checkpoints:
             needed = sources + [own] * (reads != "source")
             reason = next(filter(None, (r.reason or (r.headless if needs_head else None) for r in needed)), None)
             for loss in definition.losses:
-                bound = definition.kind.missing(reason) if reason else definition.compute(evidence, env, loss)
+                try:
+                    bound = definition.kind.missing(reason) if reason else definition.compute(evidence, env, loss)
+                except Exception as error:
+                    bound = definition.kind.missing(noted_failure(name, error, failures))
                 if averages is None and (Needs.HOLDOUT in definition.needs or env not in run.targets):
                     bound = bound.assuming("The averager did not overfit the source out-splits.")
                 if run.batch_dependent:

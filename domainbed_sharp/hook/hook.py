@@ -84,12 +84,14 @@ class Hook:
         with self._guarded():
             if last is None:
                 raise RuntimeError(f"The train loop did not evaluate its last step, {run.n_steps - 1}.")
-            rows = [final_rows(run, last.evaluation, last.step, count)]
+            failures: list[str] = []
+            rows = [final_rows(run, last.evaluation, last.step, count, failures)]
             if best and best is not last:
                 if run.settings.measures:
                     weights.load_state(predictor_of(run.algorithm), best.weights)
-                rows.append(final_rows(run, best.evaluation, best.step, count))
+                rows.append(final_rows(run, best.evaluation, best.step, count, failures))
             store(self._folder, rows)
+            self.state.error = self.state.error or "; ".join(failures) or None
             return rows[0][1]
         return []
 
@@ -104,14 +106,17 @@ class Hook:
                 self.state.error = describe(error)
 
 
-def final_rows(run: Run, evaluation: Evaluation, step: int, n_checkpoints: int) -> tuple[list[Row], list[Row]]:
+def final_rows(
+    run: Run, evaluation: Evaluation, step: int, n_checkpoints: int, failures: list[str]
+) -> tuple[list[Row], list[Row]]:
     """A step's rows of sharpness.jsonl and bounds.jsonl. Requested measures need that step's weights loaded."""
     sharpness = [
-        row | requested_measures(run, row["env"]) if row["split"] == "in" else row for row in evaluation.rows(step)
+        row | requested_measures(run, row["env"], failures) if row["split"] == "in" else row
+        for row in evaluation.rows(step)
     ]
     # The bounds' products are small: more threads would only spin, and change the rounding.
     with threadpool_limits(1, "blas"):
-        return sharpness, list(bound_rows(run, evaluation.readouts, step, n_checkpoints))
+        return sharpness, list(bound_rows(run, evaluation.readouts, step, n_checkpoints, failures))
 
 
 def store(folder: RunFolder, steps: list[tuple[list[Row], list[Row]]], clean: bool = False) -> None:

@@ -53,6 +53,9 @@ class Description:
     classes: tuple[str, ...] = ()
     data: DataPrint | None = None
     code: str | None = None
+    domainbed_commit: str | None = None
+    search: dict[str, str] | None = None  # a fingerprint of each hyper-parameter's random search
+    revisions: dict[str, int] = field(default_factory=dict)  # of our algorithms and readers; 1 where absent
     versions: dict[str, str] = field(default_factory=dict)
     progress: Progress | None = None
     tracker_id: str | None = None

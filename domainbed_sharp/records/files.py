@@ -17,6 +17,7 @@ MAX_LINE = 1_000_000  # characters; a record takes about 2,000
 MAX_NESTING = 32  # a record nests 3 deep
 
 Row = dict[str, Any]
+_DECODER = msgspec.json.Decoder(Row)
 
 
 @contextmanager
@@ -88,8 +89,9 @@ def read_json(path: Path) -> Row:
 
 def read_rows(path: Path, warn: Callable[[str], None]) -> list[Row]:
     """Every intact record of a JSON lines file. `warn` hears of each line that was left out."""
-    rows = []
-    broken = []
+    if (rows := _all_sound(path)) is not None:
+        return rows
+    rows, broken = [], []
     for number, line in enumerate(_lines(path), start=1):
         try:
             if len(line) > MAX_LINE:
@@ -107,6 +109,24 @@ def read_rows(path: Path, warn: Callable[[str], None]) -> list[Row]:
         more = f" and {len(broken) - 5} more" if len(broken) > 5 else ""
         warn(f"{path}: left out line {', '.join(broken[:5])}{more}.")
     return rows
+
+
+def _all_sound(path: Path) -> list[Row] | None:
+    """The quick way, for the usual file: small, UTF-8, and with nothing wrong."""
+    if path.stat().st_size > MAX_LINE:
+        return None
+    try:
+        rows = _DECODER.decode_lines(content := path.read_bytes())
+    except (ValueError, RecursionError):
+        return None
+    crowded = _brackets(content) - len(rows) >= MAX_NESTING and any(
+        _brackets(line) > MAX_NESTING for line in content.splitlines()
+    )
+    return None if crowded else rows
+
+
+def _brackets(content: bytes) -> int:
+    return content.count(b"{") + content.count(b"[")
 
 
 def _lines(path: Path) -> Iterator[str]:

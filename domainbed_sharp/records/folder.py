@@ -13,6 +13,8 @@ from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.schema import FORMAT, read_versioned
 from domainbed_sharp.records.warnings import WarningRecord
 
+MAX_WARNINGS = 10  # of a kind, that one run keeps; a fork may give one at every step
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -43,7 +45,10 @@ class RunFolder:
 
     def keep_warning(self, warning: WarningRecord) -> None:
         with suppress(OSError):  # it may be a warning of a full disk
-            self.describe(warnings=list(dict.fromkeys([*self.read_description().warnings, warning])))
+            before = self.read_description().warnings
+            many = sum(each.kind == warning.kind for each in before) >= MAX_WARNINGS
+            kept = dict.fromkeys([*before, *[warning] * (not many)])
+            self.describe(warnings=[{"kind": each.kind, "cause": each.cause, "mend": each.mend} for each in kept])
 
     def first_record(self) -> Row | None:
         rows = files.read_rows(self.results, lambda _: None) if self.results.exists() else []

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,10 +75,16 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         old, new = before.get(name), now.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             found += changes(old, new)
-        elif json.dumps(old) != json.dumps(new) and old != new:
+        elif not _same(old, new):
             old, new = ("unset" if value is None else f"{value!r:.80}" for value in (old, new))
             found.append(f"{name} was {old} and is now {new}")
     return found
+
+
+def _same(old: Any, new: Any) -> bool:
+    if isinstance(old, float) and isinstance(new, float) and math.isclose(old, new, rel_tol=1e-12):
+        return True  # a drawn value differs in its last digit between machines
+    return old == new or json.dumps(old) == json.dumps(new)
 
 
 def seeds_of(args: Mapping[str, Any], execution: Execution) -> Seeds:
@@ -135,13 +142,13 @@ class Job:
 
     def script_flags(self) -> list[str]:
         """The command line of DomainBed's train script."""
-        return [*_flags(self.given), *self.fork_flags]
+        return [*flag_words(self.given), *self.fork_flags]
 
     def flags(self) -> list[str]:
         """The command line of `dbsharp train`."""
         ours = self.execution.flags() | self.settings.changes()
         ours |= {"save_minutes": self.save_minutes, "log": self.log or None}
-        return [*_flags(ours), *self.script_flags()]
+        return [*flag_words(ours), *self.script_flags()]
 
     def __str__(self) -> str:
         args = self.args
@@ -152,7 +159,7 @@ class Job:
         )
 
 
-def _flags(values: Mapping[str, Any]) -> list[str]:
+def flag_words(values: Mapping[str, Any]) -> list[str]:
     flags = []
     for name, value in sorted(values.items()):
         if value is True:

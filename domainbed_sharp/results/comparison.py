@@ -1,15 +1,17 @@
 """Each algorithm against a baseline, paired by trial and test environment."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 
-from domainbed_sharp.errors import UserError, unknown, warn
+from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.warnings import Place, WarningRecord
 from domainbed_sharp.results.document import Document, Table, number
-from domainbed_sharp.results.selection import select, uneven_searches
+from domainbed_sharp.results.doubts import selection_warnings, unlike_settings
+from domainbed_sharp.results.frame import settings_by_row, with_warnings
+from domainbed_sharp.results.selection import select
 from domainbed_sharp.results.statistics import CONFIDENCE, holm, t_interval
 
 DEFAULT_METRICS = ("accuracy", "relative_flatness")
@@ -24,7 +26,14 @@ def compare(
     The environments of one trial are not independent, so they are averaged first; the t interval is over
     trials. `p_holm` corrects for all the comparisons of one metric.
     """
-    chosen = select(frame, selection)
+    table, found = comparisons(frame, baseline, selection, metrics)
+    return with_warnings(table, [*selection_warnings(frame, [selection]), *found], frame)
+
+
+def comparisons(
+    frame: pd.DataFrame, baseline: str, selection: str, metrics: Sequence[str]
+) -> tuple[pd.DataFrame, list[WarningRecord]]:
+    chosen, found = select(frame, selection), list[WarningRecord]()
     names = [*frame["algorithm"].unique(), *frame["algorithm_name"].unique()]
     if baseline not in names:
         raise UserError(unknown("baseline", baseline, names))
@@ -34,35 +43,38 @@ def compare(
     rows = [
         {"dataset": dataset, "algorithm": label, "baseline": base["algorithm"].iloc[0], "metric": metric} | paired
         for dataset, runs in chosen.groupby("dataset", sort=False)
-        for label, own, base in _with_baselines(runs, baseline)
+        for label, own, base in _with_baselines(runs, baseline, found)
         for metric in metrics
         if (paired := _paired(own, base, metric))
     ]
     if not rows:
         raise UserError(
-            f"Under `{selection}` no other algorithm shares a dataset, engine, trial and test environment with "
+            f"Under `{selection}` no other algorithm shares a dataset, its data, an engine, a trial and a target with "
             f"{baseline}. Add its runs with another --input_dir, or choose another --baseline or --selection."
+            + "".join(f"\n{each.cause}" for each in found[:3])
         )
-    for sentence in uneven_searches(frame) if selection != "last" else ():
-        warn(sentence)
     table = pd.DataFrame(rows)
     table["p_holm"] = table.groupby("metric")["p"].transform(lambda p: holm(p.to_numpy()))
     table["verdict"] = [_verdict(row) for row in table.itertuples()]
-    return table
+    return table, found
 
 
-def _with_baselines(runs: pd.DataFrame, baseline: str) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
+def _with_baselines(
+    runs: pd.DataFrame, baseline: str, found: list[WarningRecord]
+) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
     """Where the baseline has several variants, an algorithm meets the one whose settings it shares."""
     groups = dict(list(runs.groupby("algorithm", sort=False)))
     bases = (
         [baseline] if baseline in groups else [k for k, g in groups.items() if g["algorithm_name"].iloc[0] == baseline]
     )
-    settings = {label: json.loads(group["settings"].iloc[0]) for label, group in groups.items()}
+    settings, dataset = settings_by_row(runs), runs["dataset"].iloc[0]
     for label, own in groups.items():
         if label in bases or not bases:
             continue
         mine = settings[label]
-        fitting = [b for b in bases if settings[b]["engine"] == mine["engine"]]
+        same = ("engine", "data", "source")  # which a pair must share, where they are known
+        fitting = [b for b in bases if all(settings[b].get(key, mine[key]) == mine[key] for key in same if key in mine)]
+        fitting = [b for b in fitting if ("source" in settings[b]) == ("source" in mine)]
         if len(fitting) > 1:
             telling = {key for b in fitting for key in settings[b]}
             telling = {
@@ -70,13 +82,13 @@ def _with_baselines(runs: pd.DataFrame, baseline: str) -> Iterator[tuple[str, pd
             }
             fitting = [b for b in fitting if all(settings[b].get(key) == mine.get(key) for key in telling)]
         if len(fitting) != 1:
-            warn(f"{label} is left out: no run of {baseline} has its engine and settings. Name one as in the tables.")
+            cause = f"{label} is left out: no one row of {baseline} has its engine, data and settings."
+            mend = "Give a row's whole label as --baseline."
+            found.append(WarningRecord("not_compared", cause, mend, (Place(dataset, str(label)),)))
             continue
-        theirs = settings[fitting[0]]
-        differing = [key for key in mine if not key.startswith("hparams.") and mine[key] != theirs.get(key)]
-        differing += [k for k in ("hparams.backbone", "hparams.frozen_features") if mine.get(k) != theirs.get(k)]
-        if differing:
-            warn(f"{label} and {fitting[0]} also differ in {', '.join(differing)}.")
+        unnamed = {key: value for key, value in mine.items() if f"{key.removeprefix('hparams.')}=" not in str(label)}
+        pair = Place(dataset, str(fitting[0])), Place(dataset, str(label))
+        found += unlike_settings(pair, settings[fitting[0]], unnamed)
         yield str(label), own, groups[fitting[0]]
 
 
@@ -113,8 +125,21 @@ def _verdict(row: Any) -> str:
     return "no spread to test" if math.isnan(row.p) else "no clear difference"
 
 
-def comparison_tables(table: pd.DataFrame, selection: str) -> Document:
-    document = Document()
+def pair_marks(document: Document, row: Any) -> str:
+    """A warning on either side concerns the difference."""
+    return "".join(dict.fromkeys(document.marks(row.dataset, label) for label in (row.algorithm, row.baseline)))
+
+
+def comparison_records(table: pd.DataFrame, document: Document) -> list[dict[str, Any]]:
+    def kinds(row: dict[str, Any]) -> str:
+        both = (document.kinds(row["dataset"], row[side]).split() for side in ("algorithm", "baseline"))
+        return " ".join(dict.fromkeys(kind for side in both for kind in side))
+
+    return [row | {"warnings": kinds(row)} for row in table.to_dict("records")]
+
+
+def comparison_tables(table: pd.DataFrame, selection: str, warnings: list[WarningRecord]) -> Document:
+    document = Document(warnings=warnings)
     for (dataset, baseline), rows in table.groupby(["dataset", "baseline"], sort=False):
         sections = []
         for metric, part in rows.groupby("metric", sort=False):
@@ -128,7 +153,7 @@ def comparison_tables(table: pd.DataFrame, selection: str) -> Document:
                     else f"{number(row.low, percent, True)} to {number(row.high, percent, True)}",
                     f"{row.wins}/{row.ties}/{row.losses}",
                     "-" if math.isnan(row.p_holm) else f"{row.p_holm:.2g}",
-                    row.verdict,
+                    row.verdict + pair_marks(document, row),
                     str(row.trials),
                 ]
                 for row in part.itertuples()

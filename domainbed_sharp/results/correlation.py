@@ -1,6 +1,5 @@
 """Does a measure or a bound predict target accuracy?"""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,14 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from domainbed_sharp.errors import UserError, unknown, warn
+from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results import statistics
+from domainbed_sharp.results.doubts import about_checkpoints, near_chance
+from domainbed_sharp.results.frame import COLLAPSED, settings_by_row, with_warnings
 from domainbed_sharp.results.selection import highest, single
 
 ALL = "all"
 MIN_RUNS = 3  # in a group, for a τ
 MIN_DRAWS = 8  # for an interval
-COLLAPSED = 0.999  # share of the source examples predicted as one class
 
 
 def one_per_run(frame: pd.DataFrame, step: str) -> pd.DataFrame:
@@ -25,10 +26,11 @@ def one_per_run(frame: pd.DataFrame, step: str) -> pd.DataFrame:
     """
     if step not in ("last", "iid"):
         raise UserError(unknown("step", step, ["last", "iid"]))
-    runs = single(frame)
-    runs = runs[runs["last"]] if step == "last" else highest(runs, "val_accuracy", ["run", "algorithm"])
+    runs = single(
+        frame[frame["last"]] if step == "last" else highest(frame, "val_accuracy", ["run", "algorithm", "test_env"])
+    )
     shares = runs.reindex(columns=["top_class_share", "top_class_share_clean"]).max(axis=1)
-    diverged = runs["reason"].astype(str).str.contains("diverged")
+    diverged = runs.reindex(columns=["diverged"], fill_value=False)["diverged"].astype(bool)
     return runs.assign(flag=np.select([diverged, shares >= COLLAPSED], ["diverged", "collapsed"], ""))
 
 
@@ -38,23 +40,37 @@ def correlate(frame: pd.DataFrame, metrics: Sequence[str], *, step: str = "last"
     `scope` is "group" for one algorithm and test environment, "within" for the mean over those, "pooled" for
     the mean over test environments with the algorithms pooled, and "granulated" for grids.
     """
-    for metric in metrics:
-        if metric not in frame:
-            raise UserError(unknown("metric", metric, frame.select_dtypes("float").columns))
     runs = one_per_run(frame, step)
-    for row in runs[runs["flag"] != ""].itertuples():
-        warn(f"{row.run} has {row.flag}, and is left out.")
+    return with_warnings(correlations(runs, metrics), flag_warnings(runs), frame)
+
+
+def flag_warnings(runs: pd.DataFrame) -> list[WarningRecord]:
+    found = near_chance(runs[runs["flag"] == ""])
+    for flag, what in (("diverged", "diverged"), ("collapsed", "collapsed to one class")):
+        cause = f"Runs that {what} are left out of the correlations."
+        found += about_checkpoints(flag, cause, "Narrow the search if they are many.", runs[runs["flag"] == flag])
+    return found
+
+
+def correlations(runs: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
+    """Of the rows of `one_per_run`."""
+    for metric in metrics:
+        if metric not in runs:
+            raise UserError(unknown("metric", metric, runs.select_dtypes("float").columns))
+    taken: dict[tuple, Any] = {}
+    runs = runs.reset_index(drop=True)
     rows = [
         {"dataset": dataset, "metric": metric} | row
         for dataset, part in runs[runs["flag"] == ""].groupby("dataset", sort=False)
         for metric in metrics
-        for row in _metric_rows(part[part[metric].notna()], metric)
+        for row in _metric_rows(part[part[metric].notna()], metric, taken)
     ]
     columns = ["dataset", "metric", "scope", "algorithm", "test_env", "n", "tau", "low", "high"]
     return pd.DataFrame(rows, columns=[*columns, "partial_tau", "partial_low", "partial_high"])
 
 
-def _metric_rows(runs: pd.DataFrame, metric: str) -> Iterator[dict[str, Any]]:
+def _metric_rows(runs: pd.DataFrame, metric: str, taken: dict[tuple, Any]) -> Iterator[dict[str, Any]]:
+    """`taken` keeps each τ, since the metrics share one, and the scopes often share their groups."""
     if runs.empty:
         return
     # One draw of seed and hyper-parameters recurs in every environment, so its runs are resampled together.
@@ -63,8 +79,14 @@ def _metric_rows(runs: pd.DataFrame, metric: str) -> Iterator[dict[str, Any]]:
     counts = statistics.resamples(runs["draw"].nunique())
 
     def taus(group: pd.DataFrame) -> tuple[Any, Any]:
-        x, y, z = (group[name].to_numpy(float) for name in (metric, "accuracy", "val_accuracy"))
-        xy, xz, yz = (statistics.kendall(a, b, counts[:, group["draw"]]) for a, b in ((x, y), (x, z), (y, z)))
+        def tau(a: str, b: str) -> Any:
+            draws = group["draw"].to_numpy()
+            key = a, b, counts.shape, group.index.to_numpy().tobytes(), draws.tobytes()
+            if key not in taken:
+                taken[key] = statistics.kendall(group[a].to_numpy(float), group[b].to_numpy(float), counts, draws)
+            return taken[key]
+
+        xy, xz, yz = tau(metric, "accuracy"), tau(metric, "val_accuracy"), tau("accuracy", "val_accuracy")
         return xy, statistics.partial_kendall(xy, xz, yz)
 
     def row(groups: list[pd.DataFrame], values: list[tuple[Any, Any]]) -> dict[str, Any]:
@@ -91,9 +113,11 @@ def _metric_rows(runs: pd.DataFrame, metric: str) -> Iterator[dict[str, Any]]:
 
 def _grid(runs: pd.DataFrame) -> pd.DataFrame:
     """A column for each --hparams setting, as text."""
-    parsed = {text: json.loads(text) for text in runs["settings"].unique()}
-    rows = [{k: repr(v) for k, v in parsed[text].items() if k.startswith("hparams.")} for text in runs["settings"]]
-    return pd.DataFrame(rows, index=runs.index).fillna("")
+    settings = settings_by_row(runs)
+    points = {
+        label: {k: repr(v) for k, v in own.items() if k.startswith("hparams.")} for label, own in settings.items()
+    }
+    return pd.DataFrame.from_dict(points, "index").reindex(runs["algorithm"]).fillna("").set_axis(runs.index)
 
 
 def _grid_points(runs: pd.DataFrame) -> pd.Series:
@@ -103,6 +127,8 @@ def _grid_points(runs: pd.DataFrame) -> pd.Series:
 
 def granulated_tau(runs: pd.DataFrame, metric: str) -> float:
     """The mean over a grid's axes of the mean τ among runs that differ along that axis alone (Jiang et al., 2020)."""
+    if runs["algorithm"].nunique() == runs["family"].nunique():
+        return math.nan
     grid = _grid(runs)
     fixed = [runs[name] for name in ("family", "test_env", "trial_seed", "hparams_seed")]
     axes = []

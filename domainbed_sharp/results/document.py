@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from domainbed_sharp.records.warnings import WarningRecord
+
 Section = tuple[str, list[list[str]]]  # a heading, which may be empty, and its rows
 
 
@@ -17,6 +19,23 @@ class Table:
 class Document:
     tables: list[Table] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    warnings: list[WarningRecord] = field(default_factory=list)
+
+    def footer(self) -> list[str]:
+        return [*self.notes, *self.numbered_warnings()]
+
+    def numbered_warnings(self) -> list[str]:
+        return [f"Warning w{number}: {warning}" for number, warning in enumerate(self.warnings, start=1)]
+
+    def marks(self, dataset: str | None, algorithm: str | None, test_env: str | None = None) -> str:
+        """What stands after a value that warnings concern."""
+        found = [str(i) for i, each in enumerate(self.warnings, start=1) if each.concerns(dataset, algorithm, test_env)]
+        return f" (w{','.join(found)})" * bool(found)
+
+    def kinds(self, dataset: str | None, algorithm: str | None, test_env: str | None = None) -> str:
+        """For the column `warnings` of a CSV, which also has those that could not be placed."""
+        found = (each.kind for each in self.warnings if not each.cells or each.concerns(dataset, algorithm, test_env))
+        return " ".join(dict.fromkeys(found))
 
 
 def number(value: float, percent: bool = False, signed: bool = False) -> str:

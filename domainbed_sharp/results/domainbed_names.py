@@ -21,6 +21,11 @@ ENVIRONMENTS = {
     }.items()
 }
 
+CLASSES = {"Debug28": 2, "Debug224": 2, "ColoredMNIST": 2, "RotatedMNIST": 10, "RotatedMNIST5k": 10, "VLCS": 5}
+CLASSES |= {"PACS": 7, "OfficeHome": 65, "TerraIncognita": 10, "DomainNet": 345, "SVIRO": 7, "WILDSCamelyon": 2}
+CLASSES |= {"WILDSFMoW": 62, **dict.fromkeys(_SPAWRIOUS, 4)}
+DEFAULT_STEPS = 5001
+
 _ALGORITHMS = """
 ERM ERMPlusPlus Fish IRM GroupDRO Mixup MLDG CORAL MMD DANN CDANN MTL SagNet ARM VREx RSC SD ANDMask SANDMask IGA
 SelfReg Fishr TRM IB_ERM IB_IRM CAD CondCAD Transfer CausIRL_CORAL CausIRL_MMD EQRM RDM ADRMX URM

@@ -7,8 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from domainbed_sharp.results.plotting import COLOURS, legend, literal, log_axis, panels, series, styled
-
-TERMS = ("source_loss", "sample_loss", "shift", "robustness", "concentration")
+from domainbed_sharp.results.run_data import TERMS
 
 
 @styled()
@@ -54,8 +53,7 @@ def sharpness_over_training(checkpoints: pd.DataFrame, environments: list[str]) 
 def bound_terms(bounds: pd.DataFrame) -> Figure:
     """Each bound's mean terms and value against the mean observed `error`. The axis is linear up to 1."""
     bounds = bounds.dropna(subset="value")
-    terms = pd.DataFrame(list(bounds["terms"]), index=bounds.index).reindex(columns=TERMS)
-    terms = terms.apply(pd.to_numeric, errors="coerce").groupby(bounds["bound"]).mean()
+    terms = pd.DataFrame(list(bounds["terms"]), index=bounds.index, columns=TERMS).groupby(bounds["bound"]).mean()
     values = bounds.groupby("bound")["value"].mean().sort_values(ascending=False)
     figure, (ax,) = panels(1, height=0.24 * len(values) + 0.3)
     rows = np.arange(len(values))

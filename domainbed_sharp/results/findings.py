@@ -4,12 +4,13 @@ import math
 
 import pandas as pd
 
+from domainbed_sharp.results.comparison import pair_marks
 from domainbed_sharp.results.correlation import MIN_DRAWS
-from domainbed_sharp.results.document import number
+from domainbed_sharp.results.document import Document, number
 from domainbed_sharp.results.prediction import Prediction, tau_text
 
 
-def comparison_findings(comparison: pd.DataFrame) -> list[str]:
+def comparison_findings(comparison: pd.DataFrame, document: Document) -> list[str]:
     sentences = []
     for (dataset, algorithm, baseline), rows in comparison.groupby(["dataset", "algorithm", "baseline"], sort=False):
         parts = [
@@ -19,7 +20,8 @@ def comparison_findings(comparison: pd.DataFrame) -> list[str]:
         ]
         trials = rows["trials"].max()
         sentences.append(
-            f"{dataset}, {algorithm} against {baseline} over {trials} trial{'s' * int(trials > 1)}: {'; '.join(parts)}."
+            f"{dataset}, {algorithm} against {baseline} over {trials} trial{'s' * int(trials > 1)}: {'; '.join(parts)}"
+            f"{pair_marks(document, next(rows.itertuples()))}."
         )
     return sentences
 

@@ -5,15 +5,28 @@ import io
 import json
 import math
 import re
+import sys
 import textwrap
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
+from domainbed_sharp.records.warnings import show
 from domainbed_sharp.results.document import Document, Table
 
 WIDTH = 100
 LABEL_WIDTH = 24  # a longer label gets a line of its own
+
+
+def emit(form: str, document: Document, records: Sequence[dict[str, Any]], strict: bool) -> int:
+    """Print a command's output, and return its exit status.
+
+    Any format but text is meant for a file, so its warnings also go to the terminal, on standard error.
+    """
+    sys.stdout.write(render(form, document, records))
+    show(document.warnings if form != "text" else ())
+    return int(strict and bool(document.warnings))
 
 
 def render(form: str, document: Document, records: Sequence[dict[str, Any]]) -> str:
@@ -21,7 +34,11 @@ def render(form: str, document: Document, records: Sequence[dict[str, Any]]) -> 
         records = [{k: None if isinstance(v, float) and math.isnan(v) else v for k, v in r.items()} for r in records]
         if form == "csv":
             return as_csv(records)
-        return json.dumps({"rows": records, "notes": document.notes}, indent=1, allow_nan=False) + "\n"
+        warnings = [asdict(warning) for warning in document.warnings]
+        return (
+            json.dumps({"rows": records, "notes": document.notes, "warnings": warnings}, indent=1, allow_nan=False)
+            + "\n"
+        )
     return {"text": as_text, "markdown": as_markdown, "latex": as_latex}[form](document)
 
 
@@ -33,7 +50,7 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 def as_text(document: Document) -> str:
     layouts = [min(_text_table(table), _text_table(_tight(table)), key=len) for table in document.tables]
     blocks = ["\n".join(lines) for lines in layouts]
-    notes = "\n".join(line for note in document.notes for line in _wrapped(note, "  "))
+    notes = "\n".join(line for note in document.footer() for line in _wrapped(note, "  "))
     return "\n\n".join(filter(None, [*blocks, notes])) + "\n"
 
 
@@ -90,7 +107,7 @@ def as_markdown(document: Document) -> str:
             lines += [line([f"**{_markdown(heading)}**", *[""] * (len(table.columns) - 1)])] * bool(heading)
             lines += [line([*map(_markdown, row)]) for row in rows]
         lines.append("")
-    return "\n".join([*lines, *(f"- {_markdown(note)}" for note in document.notes)]) + "\n"
+    return "\n".join([*lines, *(f"- {_markdown(note)}" for note in document.footer())]) + "\n"
 
 
 _LATEX = {
@@ -112,9 +129,12 @@ _LATEX = {
 
 
 def latex(text: str) -> str:
-    """Escaped for pdfLaTeX, which stops at a character beyond Latin-1: those become their code points."""
+    """Escaped for pdfLaTeX, which stops at a character that its Latin fonts lack: those become their code points."""
     characters = unicodedata.normalize("NFC", " ".join(text.split()))
-    return "".join(_LATEX.get(c) or (c if c.isprintable() and c <= "ÿ" else f"(U+{ord(c):04X})") for c in characters)
+    return "".join(
+        _LATEX.get(c) or (c if c.isprintable() and c <= "ž" and c not in "ĦħĸĿŀŉŦŧ" else f"(U+{ord(c):04X})")
+        for c in characters
+    )
 
 
 def as_latex(document: Document) -> str:
@@ -129,7 +149,10 @@ def as_latex(document: Document) -> str:
             lines += [" & ".join(rf"\textbf{{{latex(name)}}}" for name in table.columns) + r" \\", r"\midrule"]
             lines += [" & ".join(map(latex, row)) + r" \\" for row in rows]
             lines += [r"\bottomrule", r"\end{tabular}}", r"\end{center}"]
-    lines += ["", *(rf"\noindent{{\footnotesize {latex(note)}\par}}" for note in document.notes), r"\end{document}"]
+    notes = [latex(note) for note in document.footer()]
+    if any("(U+" in line for line in lines + notes):
+        notes.append("(U+...) is the code of a character that pdfLaTeX cannot set. Rename what holds it.")
+    lines += ["", r"\sloppy", *(rf"\noindent{{\footnotesize {note}\par}}" for note in notes), r"\end{document}"]
     return "\n".join(lines) + "\n"
 
 

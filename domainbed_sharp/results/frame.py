@@ -1,22 +1,28 @@
 """Run folders as one DataFrame."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from domainbed_sharp.errors import UserError, unknown, warn
-from domainbed_sharp.records.folder import RunFolder, find_runs
-from domainbed_sharp.results import labels
-from domainbed_sharp.results.domainbed_names import algorithm_rank, dataset_rank
-from domainbed_sharp.results.run_data import RunData
-from domainbed_sharp.results.runs import read_run
+from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.warnings import WarningRecord, show, summed
+from domainbed_sharp.results import doubts, labels
+from domainbed_sharp.results.domainbed_names import CLASSES
+from domainbed_sharp.results.gathering import gather
+from domainbed_sharp.results.labels import LabelledRow
+from domainbed_sharp.results.rows import rows_of
+from domainbed_sharp.results.run_data import BoundValue, RunData
 
 Directories = str | Path | Iterable[str | Path]
-OPTIONAL_COLUMNS = ("val_stderr", "other_env", "other_accuracy", "reason", "_measure_settings")
-BOUND_COLUMNS = ("run", "step", "test_env", "bound", "value", "status", "reads", "reason", "terms", "settings")
+COLLAPSED = 0.999  # share of the source examples predicted as one class
+NEAR_CHANCE = 0.1  # of the way from chance to a perfect score
+_ALWAYS = ("accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "other_env", "other_accuracy", "diverged")
 
 
 @dataclass(frozen=True)
@@ -24,8 +30,10 @@ class Results:
     checkpoints: pd.DataFrame  # a row for each run, step and test environment, in the order of the tables
     bounds: pd.DataFrame  # a row for each of those and bound, with its status and terms
     environments: dict[str, list[str]]
-    measures: dict[str, bool]  # whether each was taken on a sample
+    measures: dict[str, set[int]]  # the sizes of the samples that each was taken on, if it was
     n_records: int
+    warnings: list[WarningRecord]
+    notes: list[str]
 
     @property
     def bound_names(self) -> list[str]:
@@ -43,81 +51,154 @@ class Results:
                 raise UserError(unknown("metric for these runs,", name, present) + mend)
         return names or [m for name in default or () for m in (name, f"{name}_clean") if m in present]
 
+    def warnings_under(self, rules: Iterable[str], more: Iterable[WarningRecord] = ()) -> list[WarningRecord]:
+        """All that an output which shows these selection rules has to give."""
+        return summed([*self.warnings, *doubts.selection_warnings(self.checkpoints, list(rules)), *more])
+
+
+class _Shared(list):
+    """pandas copies `attrs` deeply at every operation."""
+
+    def __deepcopy__(self, memo: Any) -> "_Shared":
+        return self
+
+
+def with_warnings(table: pd.DataFrame, found: list[WarningRecord], earlier: pd.DataFrame | None = None) -> pd.DataFrame:
+    """For the Python API: put them in `attrs`, and print those that `earlier` has not given."""
+    given = [] if earlier is None else earlier.attrs.get("warnings", [])
+    new = [each for each in summed(found) if not any(each.cause in old["cause"] for old in given)]
+    show(new)
+    table.attrs = {"warnings": _Shared([*given, *map(asdict, new)])}
+    return table
+
+
+def settings_by_row(frame: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    """By label, for one dataset. The column is text so that a frame can go through a CSV; only this reads it."""
+    rows = frame[["algorithm", "settings"]].drop_duplicates("algorithm")
+    return {label: json.loads(text) for label, text in rows.itertuples(index=False)}
+
 
 def load_results(directory: Directories, *, include_unfinished: bool = False) -> pd.DataFrame:
     """A row for each run, checkpoint and test environment of one or several sweeps. See docs/python.md.
 
-    Whatever is left out is named on standard error.
+    Its warnings are printed on standard error, and kept in `attrs["warnings"]`.
     """
-    frame = read_results(directory, include_unfinished).checkpoints
-    return frame.loc[:, [not name.startswith("_") for name in frame.columns]]
+    results = read_results(directory, include_unfinished, for_python=True)
+    frame = results.checkpoints
+    return with_warnings(
+        frame.loc[:, [not name.startswith("_") for name in frame.columns]], results.warnings_under(["iid"])
+    )
 
 
-def read_results(directory: Directories, include_unfinished: bool = False, auto_lr: bool = False) -> Results:
-    directories = [directory] if isinstance(directory, (str, Path)) else list(directory)
-    folders = {run.path.resolve(): run for each in directories for run in find_runs(each)}
-    runs, unfinished = _read(folders.values(), include_unfinished, auto_lr)
-    if not runs:
-        mend = "Add --include_unfinished to count them." if unfinished else "Give the --output_dir of a sweep."
-        raise UserError(
-            f"There is no finished run with records in {', '.join(map(str, directories))} "
-            f"({unfinished} unfinished). {mend}"
-        )
-    runs = labels.distinct_runs(runs)
-    named = zip(runs, labels.dataset_labels(runs), labels.algorithm_labels(runs), strict=True)
-    ordered = sorted(named, key=lambda n: (dataset_rank(n[1]), algorithm_rank(n[0].args["algorithm"]), n[2]))
-    about = pd.DataFrame(_about(run, dataset, *names) for run, dataset, names in ordered)
-    rows = pd.DataFrame([row for run, _, _ in ordered for row in run.rows]).drop(columns="_out")
-    about = about.loc[about.index.repeat([len(run.rows) for run, _, _ in ordered])].reset_index(drop=True)
-    frame = pd.concat([about, rows.drop(columns=about.columns, errors="ignore")], axis=1)
-    measures = {name: sampled for run in runs for name, sampled in run.measures.items() if name not in about}
-    frame = frame.reindex(columns=list(dict.fromkeys([*frame.columns, *OPTIONAL_COLUMNS, *measures])))
-    environments = {dataset: run.environments for run, dataset, _ in ordered}
-    names = [environments[d][env] for d, env in zip(frame["dataset"].tolist(), frame["test_env"].tolist(), strict=True)]
-    frame.insert(list(frame.columns).index("test_env") + 1, "test_env_name", names)
-    bounds = pd.DataFrame([row for run in runs for row in run.bounds], columns=BOUND_COLUMNS)
+def read_results(
+    directory: Directories, include_unfinished: bool = False, auto_lr: bool = False, for_python: bool = False
+) -> Results:
+    directories = [Path(each) for each in ([directory] if isinstance(directory, (str, Path)) else directory)]
+    reading, notes = gather(directories, include_unfinished, auto_lr, for_python)
+    groups: dict[tuple, list[RunData]] = defaultdict(list)
+    for run, dataset in zip(reading.runs, labels.dataset_labels(reading.runs), strict=True):
+        groups[(*dataset, run.slot.algorithm)].append(run)
+    found = [rows_of(dataset, environments, runs) for (dataset, environments, _), runs in groups.items()]
+    rows = labels.labelled([row for own, _ in found for row in own])
+    placed = [(each, run) for each in rows for run in each.row.runs]
+    cells = {run.path: each.cells(run.slot.test_envs) for each, run in placed}
+    warnings = [
+        replace(warning, cells=tuple(cell for path in warning.runs for cell in cells.get(path, ())))
+        for warning in [*reading.warnings, *(warning for _, own in found for warning in own)]
+    ]
+    warnings += doubts.row_warnings(rows, reading.absent)
+
+    bounds = pd.DataFrame([bound for _, run in placed for bound in run.measured.bounds], columns=BoundValue._fields)
+    bounds.insert(0, "run", np.repeat(_objects(r.path for _, r in placed), [len(r.measured.bounds) for _, r in placed]))
     mixed = bounds.groupby("bound")["settings"].nunique().loc[lambda counts: counts > 1]
     if len(mixed):
-        warn(f"The runs differ in delta or the partition for {', '.join(mixed.index)}, so those are not comparable.")
-    return Results(frame, bounds, environments, measures, sum(run.n_records for run in runs))
+        cause = f"The runs differ in delta or the partition for {', '.join(mixed.index)}, so those are not comparable."
+        warnings.append(WarningRecord("bound_settings", cause, "Run `dbsharp measure` with one setting."))
+    frame = _frame(placed, for_python)
+    measures: dict[str, set[int]] = {}
+    for _, run in placed:
+        for name, size in run.measured.samples.items():
+            measures.setdefault(name, set()).update([size] if size else [])
+    measures = {name: sizes for name, sizes in measures.items() if frame[name].dtype == float}
+    environments = {each.row.dataset: list(each.row.environments) for each in rows}
+    return Results(frame, bounds, environments, measures, sum(len(r.steps) for _, r in placed), summed(warnings), notes)
 
 
-def _read(folders: Iterable[RunFolder], include_unfinished: bool, auto_lr: bool) -> tuple[list[RunData], int]:
-    runs: list[RunData] = []
-    unfinished = []
-    for folder in folders:
-        try:
-            if not folder.results.is_file():
-                if folder.done.exists():
-                    warn(f"{folder.path} is marked done and has no results.jsonl, so it is left out.")
-            elif include_unfinished or folder.done.exists():
-                runs += read_run(folder, auto_lr)
-            else:
-                unfinished.append(str(folder.path))
-        except OSError as error:
-            warn(f"{folder.path} is left out: {error}.")
-    if unfinished:
-        more = f" and {len(unfinished) - 10} more" if len(unfinished) > 10 else ""
-        warn(
-            f"Left out {len(unfinished)} unfinished runs (--include_unfinished counts them): "
-            f"{', '.join(unfinished[:10])}{more}."
-        )
-    return runs, len(unfinished)
+def _objects(values: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(values, object)
 
 
-def _about(run: RunData, dataset: str, label: str, family: str) -> dict[str, object]:
+def _frame(placed: list[tuple[LabelledRow, RunData]], for_python: bool) -> pd.DataFrame:
+    """Filled in place, a block of rows for each run, since a large sweep has millions of values."""
+    runs = [run for _, run in placed]
+    lengths = np.array([run.target_in.size for run in runs])
+    names = [*_ALWAYS, *(name for names in dict.fromkeys(run.measured.names for run in runs) for name in names)]
+    names += {bound.bound: None for run in runs for bound in run.measured.bounds}
+    names += {f"logged_{name}": None for run in runs for name in run.logged}
+    column = {name: index for index, name in enumerate(dict.fromkeys(names))}
+    values = np.full((lengths.sum(), len(column)), np.nan, order="F")
+    reasons = np.full(len(values), np.nan, dtype=object)
+    for run, end, length in zip(runs, lengths.cumsum(), lengths, strict=True):
+        values[end - length : end] = _block(run, column).reshape(length, -1)
+        for index, reason in run.measured.reasons.items():
+            reasons[end - length : end].reshape(run.target_in.shape)[index] = reason
+
+    settings = {id(each): json.dumps(each.settings, sort_keys=True) for each in {id(e): e for e, _ in placed}.values()}
+    about = pd.DataFrame(_about(each, run, settings[id(each)], for_python) for each, run in placed)
+    columns: dict[str, Any] = {name: about[name].array.repeat(lengths) for name in about}
+    columns["step"] = np.concatenate([run.steps.repeat(len(run.slot.test_envs)) for run in runs])
+    columns["last"] = columns["step"] == np.repeat([run.steps[-1] for run in runs], lengths)
+    columns["test_env"] = np.concatenate([np.tile(run.slot.test_envs, len(run.steps)) for run in runs])
+    by_run = (np.tile(_objects(e.row.environments[env] for env in r.slot.test_envs), len(r.steps)) for e, r in placed)
+    columns["test_env_name"] = np.concatenate(list(by_run))
+    columns |= {name: values[:, index] for name, index in column.items() if name not in columns}
+    chance = 1 / np.repeat([len(r.description.classes) or CLASSES.get(r.slot.dataset, np.nan) for r in runs], lengths)
+    near = columns["val_accuracy"] < chance + NEAR_CHANCE * (1 - chance)
+    flags = {
+        "near_chance": near | (columns.get("top_class_share", 0) >= COLLAPSED),
+        "diverged": columns["diverged"] > 0,
+    }
+    return pd.DataFrame(columns | flags | {"reason": reasons}, copy=False)
+
+
+def _block(run: RunData, column: dict[str, int]) -> np.ndarray:
+    """steps × test environments × columns"""
+    block, targets = np.full((*run.target_in.shape, len(column)), np.nan), run.slot.test_envs
+    if run.measured.names:
+        block[..., [column[name] for name in run.measured.names]] = run.measured.values[:, None]
+    for name, values in run.logged.items():
+        block[..., column[f"logged_{name}"]] = values[:, None]
+    index = {step: index for index, step in enumerate(run.steps.tolist())}
+    for bound in run.measured.bounds:
+        block[index[bound.step], targets.index(bound.test_env), column[bound.bound]] = bound.value
+    block[..., column["accuracy"]], block[..., column["target_out_accuracy"]] = run.target_in, run.target_out
+    block[..., column["val_accuracy"]] = run.validation[:, None]
+    if len(targets) == 2:
+        block[..., column["other_env"]], block[..., column["other_accuracy"]] = targets[::-1], run.target_in[:, ::-1]
+    return block
+
+
+def _about(each: LabelledRow, run: RunData, settings: str, with_hparams: bool) -> dict[str, Any]:
+    hook = run.description.hook or run.description.clean_hook
     return {
         "run": run.path,
-        "dataset": dataset,
-        "algorithm": label,
-        "family": family,
-        "algorithm_name": run.args["algorithm"],
-        "engine": run.settings["engine"],
-        "fast": run.settings["fast"],
-        "settings": json.dumps(run.settings, sort_keys=True),
-        "trial_seed": run.args["trial_seed"],
-        "hparams_seed": run.args["hparams_seed"],
+        "dataset": each.row.dataset,
+        "algorithm": each.label,
+        "family": each.family,
+        "algorithm_name": run.slot.algorithm,
+        "engine": run.description.engine,
+        "fast": run.description.fast,
+        "settings": settings,
+        "trial_seed": run.slot.trial_seed,
+        "hparams_seed": run.slot.hparams_seed,
         "n_envs": len(run.environments),
-        "n_test_envs": len(set(run.args["test_envs"])),
+        "n_test_envs": len(run.slot.test_envs),
+        "source_env": np.nan if each.row.source is None else each.row.source,
         "finished": run.finished,
+        "_measure_settings": repr(hook and (hook.measure_samples, hook.measure_params)),
+        **({f"hparam_{name}": _hashable(value) for name, value in run.hparams.items()} if with_hparams else {}),
     }
+
+
+def _hashable(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, (list, dict)) else value

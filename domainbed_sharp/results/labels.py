@@ -1,92 +1,196 @@
-"""Row labels: runs that were not trained alike never share one."""
+"""The names of datasets and rows. A row's label names the settings that tell it from the others."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from domainbed_sharp.errors import warn
+from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.warnings import Place
+from domainbed_sharp.results.domainbed_names import algorithm_rank, dataset_rank
+from domainbed_sharp.results.facts import SEARCHED, UNSET, text
+from domainbed_sharp.results.rows import TableRow
 from domainbed_sharp.results.run_data import RunData
 
-MODE = ("engine", "fast")
+AVERAGE = "Avg"
+# These are named wherever they differ at all, and not only among the rows of one algorithm.
+MODES = ("engine", "fast", "precision", "compile", "eval_samples", "shared_start")
+DATA = ("data_path", "data")  # the same within a dataset
+NETWORK = ("hparams.backbone", "hparams.frozen_features", "hparams.image_size")  # which any algorithm can be given
 
 
-def distinct_runs(runs: list[RunData]) -> list[RunData]:
-    """Without copies of a run. Runs that differ only in --seed get it as a setting, and so rows of their own."""
-    slots: dict[str, dict[str, RunData]] = defaultdict(dict)
-    for run in sorted(runs, key=lambda run: not run.finished):
-        args = run.args
-        place = [args[name] for name in ("dataset", "algorithm", "trial_seed", "hparams_seed")]
-        slot = slots[_text([place, sorted(args["test_envs"]), run.settings, run.environments])]
-        first = slot.setdefault(_text(args["seed"]), run)
-        if first is not run:
-            warn(f"{run.path} repeats the run {first.path}, and is left out.")
-    clashes = [list(slot.values()) for slot in slots.values() if len(slot) > 1]
-    for run in (run for clash in clashes for run in clash):
-        run.settings["seed"] = run.args["seed"]
-    if clashes:
-        warn(
-            f"{clashes[0][0].path} and {clashes[0][1].path} differ only in --seed, and get a row each. "
-            "Repetitions are told by --trial_seed."
-        )
-    return [run for slot in slots.values() for run in slot.values()]
+@dataclass(frozen=True)
+class LabelledRow:
+    row: TableRow
+    label: str
+    family: str  # the label without hyper-parameters, which a grid varies
+    named: tuple[str, ...]
+    settings: Row
+
+    def cells(self, test_envs: Iterable[int] = ()) -> tuple[Place, ...]:
+        names = [self.row.environments[env] for env in test_envs if env < len(self.row.environments)]
+        return tuple(Place(self.row.dataset, self.label, name) for name in names or [None])  # type: ignore[list-item]
 
 
-def dataset_labels(runs: list[RunData]) -> list[str]:
-    """The dataset's name, with its environments where one name stands for several sets of them."""
+def readable(names: Iterable[str]) -> tuple[str, ...]:
+    r"""Names of environments that fit on a line, and cannot be taken for one another or for the average.
+
+    >>> readable(["Łódź", "Avg", "a\nb", "\udce9"])
+    ('Łódź', 'Avg (domain 1)', 'a\\nb', '\\xe9')
+    """
+    escaped = ["".join(c if c.isprintable() else ascii(c)[1:-1].replace(r"\udc", r"\x") for c in n) for n in names]
+    counts = Counter([AVERAGE, *escaped])
+    return tuple(name if counts[name] == 1 else f"{name} (domain {index})" for index, name in enumerate(escaped))
+
+
+def dataset_labels(runs: list[RunData]) -> list[tuple[str, tuple[str, ...]]]:
+    """For each run its dataset's label and environments. The label lists those where one name has several sets."""
     seen: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     for run in runs:
-        seen[run.args["dataset"]].add(tuple(run.environments))
-    for run in runs:  # a run of plain DomainBed does not know the names that a measured one does
-        alike = [names for names in seen[run.args["dataset"]] if len(names) == len(run.environments)]
-        numbered = tuple(map(str, range(len(run.environments))))
-        if len(alike) == 2 and numbered in alike:
-            run.environments = list(next(names for names in alike if names != numbered))
-    kinds = {name: {tuple(r.environments) for r in runs if r.args["dataset"] == name} for name in seen}
+        seen[run.slot.dataset].add(run.environments)
+    labels = {}
+    for dataset, kinds in seen.items():
+        meant = {}
+        for names in kinds:  # a run of plain DomainBed does not know the names that a measured one does
+            numbered = tuple(map(str, range(len(names))))
+            alike = [other for other in kinds if len(other) == len(names) and other != numbered]
+            meant[names] = readable(alike[0] if names == numbered and len(alike) == 1 else names)
+        for names, shown in meant.items():
+            labels[dataset, names] = f"{dataset} [{', '.join(shown)}]" if len({*meant.values()}) > 1 else dataset, shown
+    return [labels[run.slot.dataset, run.environments] for run in runs]
+
+
+def labelled(rows: list[TableRow]) -> list[LabelledRow]:
+    """In the order of the tables."""
+    modes = [name for name in MODES if len({row.facts[name,] for row in rows}) > 1]
+    found = []
+    for dataset in sorted({row.dataset for row in rows}, key=dataset_rank):
+        own = [row for row in rows if row.dataset == dataset]
+        shared = modes + [name for name in DATA if len({_data_fact(row, name) for row in own} - {None}) > 1]
+        peers: dict[str, list[TableRow]] = defaultdict(list)
+        for row in own:
+            peers[row.algorithm].append(row)
+        varying = {algorithm: _varying(group) for algorithm, group in peers.items()}
+        compared = _worth_comparing(own, [name for names in varying.values() for name in names])
+        for algorithm in sorted(peers, key=algorithm_rank):
+            found += _label_peers(peers[algorithm], list(dict.fromkeys(shared + varying[algorithm])), compared)
+    return found
+
+
+def _data_fact(row: TableRow, name: str) -> str | None:
+    """DomainBed's own loaders are the absence of --fast, which is named already."""
+    value = row.facts.get((name,))
+    return None if value == "0" else value
+
+
+def _varying(rows: list[TableRow]) -> list[str]:
+    values: dict[tuple, set[str]] = defaultdict(set)
+    for row in rows if len(rows) > 1 else ():
+        for key, value in row.facts.items():
+            values[key].add(value)
+    return sorted({key[0] for key, found in values.items() if len(found) > 1 or key == ("seed",)} - set(DATA))
+
+
+def _worth_comparing(rows: list[TableRow], named: list[str]) -> list[str]:
+    """Hyper-parameters that a user set, and switches that differ. Other defaults may depend on the algorithm."""
+    switches: dict[str, set[str]] = defaultdict(set)
+    for row in rows:
+        for key, value in row.facts.items():
+            if key[1:] == ("default",) and value in ("true", "false"):
+                switches[key[0]].add(value)
+    typed = {f"hparams.{name}" for row in rows for run in row.runs for name in run.typed}
+    differing = {name for name, values in switches.items() if len(values) > 1}
+    return sorted(typed | differing | {name for name in named if name.startswith("hparams.")})
+
+
+def _value(row: TableRow, name: str) -> str | None:
+    """In the row's facts. For a hyper-parameter that is searched, it is the default."""
+    typed = (
+        next((text(run.args[name]) for run in row.runs if run.args.get(name)), None)
+        if name == "checkpoint_freq"
+        else None
+    )
+    return row.facts.get((name,), row.facts.get((name, "default"), typed))
+
+
+def _was_typed(row: TableRow, name: str) -> bool:
+    if name.startswith("hparams."):
+        return any(name.removeprefix("hparams.") in run.typed for run in row.runs)
+    return name not in ("steps", "checkpoint_freq") or any(run.args[name] is not None for run in row.runs)
+
+
+def _shown(rows: list[TableRow], name: str) -> list[str | None]:
+    """What each row's label says of the setting, if anything."""
+    typed = [_was_typed(row, name) for row in rows]
+    defaults = {_value(row, name) for row, given in zip(rows, typed, strict=True) if not given} - {None}
+    untyped = [row for row, given in zip(rows, typed, strict=True) if not given]
+    searches_differ = len(defaults) < 2 and name in _varying(untyped)
+    texts: list[str | None] = []
+    for row, given in zip(rows, typed, strict=True):
+        value = _data_fact(row, name) if name in DATA else _value(row, name)
+        if value is None and name in ("seed", *DATA):
+            texts.append(None)
+        elif not given and searches_differ:
+            texts.append(f"search {1 + [id(each) for each in untyped].index(id(row))}")
+        elif value in (None, UNSET) or (not given and len(defaults) < 2):
+            texts.append("default")
+        else:
+            plain = json.loads(str(value))
+            bare = isinstance(plain, str) and (plain.isidentifier() or name == "data") and plain != "default"
+            texts.append(plain if bare else value)
+    return texts
+
+
+def _label_peers(rows: list[TableRow], names: list[str], compared: list[str]) -> list[LabelledRow]:
+    """The rows of one dataset and algorithm, in the order of their settings' values."""
+    shown = {name: _shown(rows, name) for name in names}
+    found, taken = [], Counter[str]()
+    for index, row in enumerate(rows):
+        parts = {name: value for name in names if (value := shown[name][index])}
+        if row.source is not None:
+            parts["source"] = row.environments[row.source]
+        label = _label(row, parts)
+        taken[label] += 1
+        label += f" ({taken[label]})" * (taken[label] > 1)
+        family = _label(row, {name: value for name, value in parts.items() if not name.startswith("hparams.")})
+        order = [_by_value(parts.get(name)) for name in names], row.source or 0
+        found.append((order, LabelledRow(row, label, family, tuple(parts), _settings(row, compared))))
+    return [each for _, each in sorted(found, key=lambda pair: pair[0])]
+
+
+def _label(row: TableRow, parts: dict[str, str]) -> str:
+    def short(name: str) -> str:
+        bare = name.removeprefix("hparams.")
+        return name if (bare,) in row.facts else bare
+
+    return row.algorithm + f" [{', '.join(f'{short(name)}={value}' for name, value in parts.items())}]" * bool(parts)
+
+
+def _by_value(value: str | None) -> tuple:
+    try:
+        number = float(value or "")
+    except ValueError:
+        return 0 if value is None else 2, 0.0, value or ""
+    return 1, number, ""
+
+
+def _settings(row: TableRow, compared: list[str]) -> Row:
+    """The row's settings as plain values, for comparing it with the rows of other algorithms."""
+    settings: dict[str, Any] = {key[0]: json.loads(value) for key, value in row.facts.items() if len(key) == 1}
+    for name in compared:
+        value = _value(row, name)
+        if row.facts.get((name, "fixed")) == SEARCHED:
+            settings[name] = f"searched around {value}" if value else SEARCHED
+        elif value is not None or name in NETWORK:
+            settings[name] = json.loads(value or UNSET)
+    return settings | ({} if row.source is None else {"source": row.source})
+
+
+def differences(these: Row, those: Row) -> list[str]:
+    """The settings that two rows both have, with other values."""
     return [
-        name if len(kinds[name]) == 1 else f"{name} [{', '.join(run.environments)}]"
-        for run in runs
-        for name in [run.args["dataset"]]
+        f"{name.removeprefix('hparams.')} ({text(value)} and {text(those[name])})"
+        for name, value in these.items()
+        if name in those and text(value) != text(those[name]) and (name != "data_path" or 0 not in (value, those[name]))
     ]
-
-
-def algorithm_labels(runs: list[RunData]) -> list[tuple[str, str]]:
-    """For each run its label, and the same without the settings of --hparams, which a grid varies.
-
-    A label names the settings in which the algorithm's runs on the dataset differ. The engine and --fast are
-    named wherever they differ at all.
-    """
-    peers: dict[tuple[str, str], list[RunData]] = defaultdict(list)
-    for run in runs:
-        peers[run.args["dataset"], run.args["algorithm"]].append(run)
-    modes = _varying(runs, MODE)
-    varying = {key: _varying(group, {name for run in group for name in run.settings}) for key, group in peers.items()}
-    labels = []
-    for run in runs:
-        names = list(dict.fromkeys(modes + varying[run.args["dataset"], run.args["algorithm"]]))
-        labels.append((_label(run, names), _label(run, [n for n in names if not n.startswith("hparams.")])))
-    return labels
-
-
-def _varying(runs: list[RunData], names: Iterable[str]) -> list[str]:
-    return [name for name in sorted(names) if len({_text(run.settings.get(name)) for run in runs}) > 1]
-
-
-def _label(run: RunData, names: list[str]) -> str:
-    parts = []
-    for name in names:
-        short = name.removeprefix("hparams.")
-        value = run.settings.get(name)
-        shown = value if isinstance(value, str) and value.isidentifier() and value != "default" else _text(value)
-        parts.append(f"{name if short in run.settings else short}={'default' if value is None else shown}")
-    return run.args["algorithm"] + (f" [{', '.join(parts)}]" if parts else "")
-
-
-def _text(value: Any) -> str:
-    """Equal for equal values, also for 0 and 0.0."""
-    whole = isinstance(value, float) and value.is_integer()
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(k)}: {_text(v)}" for k, v in sorted(value.items()) if v is not None) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_text, value)) + "]"
-    return json.dumps(int(value) if whole else value)

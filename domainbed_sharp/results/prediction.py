@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.results.correlation import MIN_DRAWS, MIN_RUNS, correlate, one_per_run
+from domainbed_sharp.records.warnings import WarningRecord
+from domainbed_sharp.results.correlation import MIN_DRAWS, MIN_RUNS, correlations, flag_warnings, one_per_run
 from domainbed_sharp.results.document import Document, Table, number
 from domainbed_sharp.results.frame import Results
 
@@ -16,11 +17,12 @@ from domainbed_sharp.results.frame import Results
 class Prediction:
     correlations: pd.DataFrame
     coverage: pd.DataFrame
-    flagged: pd.DataFrame
+    warnings: list[WarningRecord]
     step: str
 
-    def records(self) -> list[dict[str, Any]]:
-        return [*self.correlations.to_dict("records"), *self.coverage.assign(scope="coverage").to_dict("records")]
+    def records(self, document: Document) -> list[dict[str, Any]]:
+        rows = [*self.correlations.to_dict("records"), *self.coverage.assign(scope="coverage").to_dict("records")]
+        return [row | {"warnings": document.kinds(row["dataset"], None)} for row in rows]
 
 
 def predict(results: Results, wanted: list[str] | None, step: str) -> Prediction:
@@ -32,7 +34,7 @@ def predict(results: Results, wanted: list[str] | None, step: str) -> Prediction
     ranked = [name for name in metrics if name not in peeking and not name.startswith("top_class_share")]
     runs = one_per_run(results.checkpoints, step)
     coverage = bound_coverage(runs[runs["flag"] == ""], results.bounds[results.bounds["bound"].isin(metrics)])
-    return Prediction(correlate(results.checkpoints, ranked, step=step), coverage, runs[runs["flag"] != ""], step)
+    return Prediction(correlations(runs, ranked), coverage, flag_warnings(runs), step)
 
 
 def bound_coverage(runs: pd.DataFrame, bounds: pd.DataFrame) -> pd.DataFrame:
@@ -55,9 +57,9 @@ def tau_text(row: Any, prefix: str = "") -> str:
     return f"{row[f'{prefix}tau']:+.2f}" + ("" if math.isnan(low) else f" [{low:+.2f}, {high:+.2f}]")
 
 
-def prediction_tables(prediction: Prediction, detailed: list[str]) -> Document:
+def prediction_tables(prediction: Prediction, detailed: list[str], warnings: list[WarningRecord]) -> Document:
     """`detailed` are the metrics that also get a row for each algorithm and test environment."""
-    document = Document()
+    document = Document(warnings=warnings)
     for dataset, part in prediction.correlations.groupby("dataset", sort=False):
         found = {(row["metric"], row["scope"]): row for row in part.to_dict("records")}
         columns = ["Metric", "Within", "Within, given validation", "Pooled"]
@@ -67,7 +69,9 @@ def prediction_tables(prediction: Prediction, detailed: list[str]) -> Document:
             within, pooled, granulated = (found.get((metric, scope)) for scope in ("within", "pooled", "granulated"))
             cells = [tau_text(within), tau_text(within, "partial_"), tau_text(pooled), *[tau_text(granulated)] * grid]
             rows.append([metric, *cells, str((within or pooled or granulated or {})["n"])])
-        title = f"{dataset}: Kendall's τ with target accuracy, at the {prediction.step} step"
+        title = (
+            f"{dataset}: Kendall's τ with target accuracy, at the {prediction.step} step{document.marks(dataset, None)}"
+        )
         document.tables.append(Table(title, [*columns, *["Granulated"] * grid, "n"], [("", rows)]))
         groups = part[(part["scope"] == "group") & part["metric"].isin(detailed)]
         sections = [
@@ -106,5 +110,4 @@ def _notes(prediction: Prediction) -> list[str]:
             "A bound that reads target labels is not ranked, and is checked on the target's out-split. That error is "
             "itself a small sample, so a sound certificate can fall below it more often than delta."
         )
-    counts = prediction.flagged["flag"].value_counts()
-    return notes + [f"{count} runs {flag} and are left out." for flag, count in counts.items()]
+    return notes

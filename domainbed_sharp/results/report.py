@@ -14,38 +14,43 @@ from matplotlib.figure import Figure
 from domainbed_sharp import __version__
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files
+from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results import comparison, figures, findings, plotting
 from domainbed_sharp.results.correlation import one_per_run
 from domainbed_sharp.results.document import Document
 from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.prediction import predict, prediction_tables
-from domainbed_sharp.results.selection import RULES, single
+from domainbed_sharp.results.selection import RULES
 from domainbed_sharp.results.summary import summarise
 from domainbed_sharp.results.tables import DEFAULT_METRICS, result_tables
 
 MAX_CURVES = 12  # panels of sharpness over training
+CURVE_KEYS = ("algorithm", "test_env", "hparams_seed", "step")
 
 
 def write_report(
     results: Results, output: Path, baseline: str | None = None, selection: str = "iid", figures_dir: Path | None = None
-) -> None:
+) -> list[WarningRecord]:
     """Without a `baseline` it is ERM, and the comparison is left out where there is nothing to compare."""
     metrics = results.metrics(None, DEFAULT_METRICS)
-    rules = {rule: result_tables(results, {rule: summarise(results, rule, metrics)}) for rule in RULES}
-    sentences: list[str] = []
-    compared, predicted = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."]), Document()
-    pairs = None
+    pairs, found = None, list[WarningRecord]()
     try:
         shown = results.metrics(None, comparison.DEFAULT_METRICS)
-        pairs = comparison.compare(results.checkpoints, baseline or "ERM", selection=selection, metrics=shown)
-        compared = comparison.comparison_tables(pairs, selection)
-        sentences += findings.comparison_findings(pairs)
+        pairs, found = comparison.comparisons(results.checkpoints, baseline or "ERM", selection, shown)
     except UserError:
         if baseline:
             raise
-    if results.measures:
-        prediction = predict(results, None, "last")
-        predicted = prediction_tables(prediction, [])
+    prediction = predict(results, None, "last") if results.measures else None
+    warnings = results.warnings_under(RULES, [*found, *(prediction.warnings if prediction else ())])
+
+    rules = {rule: result_tables(results, {rule: summarise(results, rule, metrics)}, warnings) for rule in RULES}
+    sentences: list[str] = []
+    compared, predicted = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."]), Document()
+    if pairs is not None:
+        compared = comparison.comparison_tables(pairs, selection, warnings)
+        sentences += findings.comparison_findings(pairs, compared)
+    if prediction:
+        predicted = prediction_tables(prediction, [], warnings)
         sentences += findings.prediction_findings(prediction)
     else:
         sentences.append("These runs have no sharpness or bounds. `dbsharp measure` adds them.")
@@ -62,6 +67,7 @@ def write_report(
         n_runs=results.checkpoints["run"].nunique(),
         version=__version__,
         findings=sentences,
+        warnings=Document(warnings=warnings).numbered_warnings(),
         images=images,
         rules=rules,
         titles={name: rule.title for name, rule in RULES.items()},
@@ -70,7 +76,8 @@ def write_report(
         predicted=predicted,
     )
     output.parent.mkdir(parents=True, exist_ok=True)
-    files.write_bytes(output, html.encode())
+    files.write_bytes(output, html.encode(errors="backslashreplace"))
+    return warnings
 
 
 def _figures(results: Results, pairs: pd.DataFrame | None) -> Iterator[tuple[str, str, str, Figure]]:
@@ -97,8 +104,8 @@ def _figures(results: Results, pairs: pd.DataFrame | None) -> Iterator[tuple[str
 
 def _curves(frame: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
     """The measured checkpoints of the first test environment and the first draw of hyper-parameters."""
-    curves = single(frame)
-    curves = curves[curves["run"].isin(runs["run"]) & curves.reindex(columns=["relative_flatness"]).iloc[:, 0].notna()]
+    measured = frame.reindex(columns=["relative_flatness"]).iloc[:, 0].notna() & frame["run"].isin(runs["run"])
+    curves = frame.loc[measured, [name for name in frame if name.endswith("relative_flatness") or name in CURVE_KEYS]]
     for column in ("test_env", "hparams_seed"):
         curves = curves[curves[column] == curves[column].min()]
     return curves[curves["algorithm"].isin(curves["algorithm"].unique()[:MAX_CURVES])]

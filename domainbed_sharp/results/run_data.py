@@ -1,23 +1,105 @@
-"""One run as it is read from its folder, and the values that its files may hold."""
+"""One run as it is read from its folder. Nothing changes it afterwards."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.job import parse_hparams
+from domainbed_sharp.records.schema import Index, fitting
+
+MAX_ENVIRONMENTS = 10_000
+TERMS = ("source_loss", "sample_loss", "shift", "robustness", "concentration")
+Environment = Annotated[int, msgspec.Meta(ge=0, lt=MAX_ENVIRONMENTS)]
 
 
-@dataclass
+class Slot(msgspec.Struct, frozen=True):
+    """The train arguments that place a run in a table."""
+
+    dataset: str
+    algorithm: str
+    test_envs: Annotated[tuple[Environment, ...], msgspec.Meta(min_length=1)]
+    trial_seed: Index = 0
+    hparams_seed: Index = 0
+
+    @classmethod
+    def of(cls, args: Any) -> "Slot | None":
+        slot = fitting(args, cls)
+        if slot is None or not (slot.dataset + slot.algorithm).isprintable():
+            return None
+        return msgspec.structs.replace(slot, test_envs=tuple(sorted(set(slot.test_envs))))
+
+    @property
+    def position(self) -> tuple[int, int, tuple[int, ...]]:
+        """Within a row."""
+        return self.trial_seed, self.hparams_seed, self.test_envs
+
+
+class BoundValue(NamedTuple):
+    step: int
+    test_env: int
+    bound: str
+    value: float
+    status: str
+    reads: str
+    reason: str
+    settings: str  # equal where two values can be averaged
+    terms: tuple[float, ...]  # of TERMS
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What our own files add to a run."""
+
+    names: tuple[str, ...]
+    values: NDArray  # steps × names
+    reasons: dict[int, str]  # why a measure is null, by the step's index
+    samples: dict[str, int | None]  # by measure, the examples of an environment that it saw, if not all
+    bounds: tuple[BoundValue, ...]
+
+
+@dataclass(frozen=True)
 class RunData:
     path: str
-    args: Row
-    settings: Row  # what must agree for two runs to share a row of a table
-    environments: list[str]
+    slot: Slot
+    seed: Any
+    args: Row  # the other train arguments that say what is trained
+    typed: Row  # --hparams
+    hparams: Row  # as they were resolved
+    description: Description
+    environments: tuple[str, ...]
     finished: bool
-    n_records: int
-    rows: list[Row]  # one for each step and test environment
-    bounds: list[Row] = field(default_factory=list)
-    measures: dict[str, bool] = field(default_factory=dict)  # whether each was taken on a sample
+    steps: NDArray
+    target_in: NDArray  # accuracies: steps × test environments
+    target_out: NDArray
+    validation: NDArray  # for each step
+    logged: dict[str, NDArray]
+    measured: Measured
+
+
+@dataclass(frozen=True)
+class Absent:
+    """A run that has no place in the tables yet."""
+
+    path: str
+    slot: Slot | None
+    typed: Row
+    error: str | None
+    started: bool
+
+
+def typed_hparams(args: Row) -> Row:
+    given = args.get("hparams")
+    try:
+        return given if isinstance(given, dict) else parse_hparams(given)
+    except (UserError, TypeError):
+        return {"text": given}
 
 
 def is_index(value: Any) -> bool:
@@ -26,3 +108,11 @@ def is_index(value: Any) -> bool:
 
 def is_number(value: Any) -> bool:
     return (type(value) is float and math.isfinite(value)) or (type(value) is int and abs(value) < 2**63)
+
+
+def numbers(values: list[Any]) -> NDArray:
+    """NaN for whatever is no finite number."""
+    if (known := fitting(values, list[float | None])) is None:
+        known = [value if is_number(value) else None for value in values]
+    array = np.array(known, dtype=float)
+    return np.where(np.isinf(array), np.nan, array)

@@ -1,60 +1,100 @@
-"""The intact records of one run folder's results.jsonl, as rows."""
+"""The intact records of one run folder's results.jsonl."""
 
 import json
-from collections import defaultdict
-from itertools import count
-from pathlib import Path
-from typing import Any
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import chain, count
 
 import numpy as np
 
-from domainbed_sharp.errors import UserError, warn
+from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.description import Description
-from domainbed_sharp.records.files import Row, read_rows
+from domainbed_sharp.records.files import Row, open_text, read_rows
 from domainbed_sharp.records.folder import RunFolder
-from domainbed_sharp.records.job import PLACE_ARGS, TRAIN_DEFAULTS, parse_hparams
-from domainbed_sharp.records.schema import NewerFormat
+from domainbed_sharp.records.job import PLACE_ARGS, TRAIN_DEFAULTS
+from domainbed_sharp.records.schema import FORMAT, NewerFormat
+from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.domainbed_names import ENVIRONMENTS
-from domainbed_sharp.results.measured import join_measured
-from domainbed_sharp.results.run_data import RunData, is_index, is_number
+from domainbed_sharp.results.measured import NOTHING, read_measured
+from domainbed_sharp.results.run_data import Absent, RunData, Slot, is_index, numbers, typed_hparams
 
-# These arguments place a run in a table. Any other that differs between runs keeps them apart.
-PLACING = ("dataset", "algorithm", "test_envs", "trial_seed", "hparams_seed", "seed")
+_NOT_SETTINGS = (*Slot.__struct_fields__, *PLACE_ARGS, "seed", "hparams")
+_ACCURACY = re.compile(r"(fd_)?env\d+_\w+_acc")
 
 
-def read_run(folder: RunFolder, auto_lr: bool = False) -> list[RunData]:
-    """Usually one run. Plain DomainBed appends to a used folder, which may then hold several."""
+@dataclass
+class Reading:
+    """What one folder gave. Plain DomainBed appends to a used folder, which may then hold several runs."""
+
+    runs: list[RunData] = field(default_factory=list)
+    absent: list[Absent] = field(default_factory=list)
+    warnings: list[WarningRecord] = field(default_factory=list)
+
+
+def read_folder(folder: RunFolder, auto_lr: bool = False, with_logged: bool = False) -> Reading:
+    reading, path = Reading(), str(folder.path)
+
+    def warn(cause: str) -> None:
+        mend = "Every intact record counts. Restore the file, or train the run again."
+        reading.warnings.append(WarningRecord("damaged", cause, mend, runs=(path,)))
+
     try:
         description = folder.read_description()
     except NewerFormat:
         raise
-    except UserError as error:
+    except (UserError, OSError) as error:
         warn(f"{error} The run is kept apart, since its engine is unknown.")
-        description = Description(1, "unknown")
-    groups = _grouped(read_rows(folder.results, warn), folder.results, auto_lr)
-    if len(groups) > 1:
-        warn(
-            f"{folder.results} holds {len(groups)} runs with different arguments. They are kept apart, "
-            "and get none of the folder's sharpness or bounds."
-        )
-    runs = [run for records in groups if (run := _run(folder, description, records, auto_lr))]
-    if len(groups) == len(runs) == 1:
-        join_measured(runs[0], folder, description)
-    return runs
+        description = Description(FORMAT, "unknown")
+    try:
+        records = read_rows(folder.results, warn) if folder.results.is_file() else []
+        if records and "test_in" in records[0] and "train_out" in records[0]:
+            cause = f"{folder.results} is a log of khanrc/swad or of one of its forks, which is not DomainBed's format."
+            reading.warnings.append(WarningRecord("format", cause, "Use that project's own scripts.", runs=(path,)))
+            return reading
+        groups = _grouped(records, folder, auto_lr, warn)
+        if len(groups) > 1:
+            warn(
+                f"{folder.results} holds {len(groups)} runs with different arguments. They are kept apart, "
+                "and get none of the folder's sharpness or bounds."
+            )
+        options = auto_lr, with_logged, len(groups) == 1
+        reading.runs = [run for group in groups if (run := _run(folder, description, group, warn, *options))]
+        if not reading.runs and folder.done.exists():
+            warn(f"{folder.path} is marked done and has no usable record in results.jsonl, so it is left out.")
+        elif not reading.runs and (args := description.job or _printed_args(folder)):
+            reading.absent.append(Absent(path, Slot.of(args), typed_hparams(args), failure(folder, description), True))
+    except OSError as error:
+        warn(f"{folder.path} is left out: {error}.")
+    return reading
 
 
-def _valid_args(args: Any) -> bool:
-    return (
-        isinstance(args, dict)
-        and all(isinstance(args.get(name), str) and args[name].isprintable() for name in ("dataset", "algorithm"))
-        and all(is_index(args.get(name, 0)) for name in ("trial_seed", "hparams_seed"))
-        and isinstance(args.get("test_envs"), list)
-        and bool(args["test_envs"])
-        and all(map(is_index, args["test_envs"]))
-    )
+def failure(folder: RunFolder, description: Description) -> str | None:
+    """Why an unfinished run stopped, as far as it said."""
+    log = folder.path / "err.txt"
+    if description.job or not log.is_file():
+        return description.error
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 10_000))
+        errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", file.read().decode(errors="replace"), re.MULTILINE)
+    return errors[-1] if errors else None
 
 
-def _grouped(records: list[Row], path: Path, auto_lr: bool) -> list[list[Row]]:
+def _printed_args(folder: RunFolder) -> Row | None:
+    """Those that plain DomainBed printed to out.txt, which is all that is left of a run that failed at once."""
+    if not (folder.path / "out.txt").is_file():
+        return None
+    with open_text(folder.path / "out.txt") as file:
+        printed = dict(re.findall(r"^\t(\w+): (.*)$", file.read(20_000), re.MULTILINE))
+    try:
+        numbered = {name: json.loads(printed[name]) for name in ("test_envs", "trial_seed", "hparams_seed")}
+    except (KeyError, ValueError):
+        return None
+    return printed | numbered | {"hparams": None if printed.get("hparams") == "None" else printed.get("hparams")}
+
+
+def _grouped(records: list[Row], folder: RunFolder, auto_lr: bool, warn: Callable[[str], None]) -> list[list[Row]]:
     ignored = (*PLACE_ARGS, "holdout_fraction") if auto_lr else PLACE_ARGS
     groups: dict[str, list[Row]] = defaultdict(list)
     previous, key, invalid = None, None, 0
@@ -62,37 +102,46 @@ def _grouped(records: list[Row], path: Path, auto_lr: bool) -> list[list[Row]]:
         args = record.get("args")
         if args != previous:
             previous, key = args, None
-            if _valid_args(args):
+            if Slot.of(args):
                 key = json.dumps({k: v for k, v in record["args"].items() if k not in ignored}, sort_keys=True)
         if key and is_index(record.get("step")):
             groups[key].append(record)
         else:
             invalid += 1
     if invalid:
-        warn(f"{path}: left out {invalid} records without a valid step, dataset, algorithm or test_envs.")
+        warn(f"{folder.results}: left out {invalid} records without a valid step, dataset, algorithm or test_envs.")
     return list(groups.values())
 
 
-def _run(folder: RunFolder, description: Description, records: list[Row], auto_lr: bool) -> RunData | None:
+def _run(
+    folder: RunFolder,
+    description: Description,
+    records: list[Row],
+    warn: Callable[[str], None],
+    auto_lr: bool,
+    with_logged: bool,
+    alone: bool,
+) -> RunData | None:
     if auto_lr:  # both phases of an ERM++ run count as one record, the later value of each key winning
         records = [{name: value for record in records for name, value in record.items()}]
-    args = TRAIN_DEFAULTS | records[0]["args"]
-    targets = sorted(set(args["test_envs"]))
-    n_envs = max(next(env for env in count() if f"env{env}_out_acc" not in record) for record in records)
-    sources = [env for env in range(n_envs) if env not in targets]
+    args, slot = TRAIN_DEFAULTS | records[0]["args"], Slot.of(records[0]["args"])
+    assert slot is not None
+    # As in DomainBed, validation takes the environments from 0 up to the first that no record has.
+    n_validated = next(env for env in count() if not any(f"env{env}_out_acc" in record for record in records))
+    targets = list(slot.test_envs)
+    sources = [env for env in range(n_validated) if env not in targets]
+    if not sources:
+        warn(f"{folder.results}: left out {len(records)} records, where a source environment is missing.")
+        return None
     keys = [f"{'fd_' * auto_lr}env{env}_in_acc" for env in targets] + [f"env{env}_out_acc" for env in targets + sources]
-    by_step = {}
-    lacking: dict[str, list[int]] = defaultdict(list)
-    for record in records:
-        missing = next((key for key in keys if not (is_number(record.get(key)) and 0 <= record[key] <= 1)), None)
-        if missing or not sources:
-            lacking[missing or "a source environment"].append(record["step"])
-        else:
-            by_step[record["step"]] = record
-    for key, steps in lacking.items():
-        warn(f"{folder.results}: left out {len(steps)} records, from step {steps[0]}, where {key} is missing or NaN.")
-    repeated = len(records) - len(by_step) - sum(map(len, lacking.values()))
-    if repeated:
+    table = numbers([record.get(key) for record in records for key in keys]).reshape(len(records), -1)
+    sound = (table >= 0) & (table <= 1)
+    whole = sound.all(1)
+    for column, lost in Counter(sound[~whole].argmin(1).tolist()).items():
+        step = records[int(np.flatnonzero(~sound[:, column])[0])]["step"]
+        warn(f"{folder.results}: left out {lost} records, from step {step}, where {keys[column]} is missing or NaN.")
+    by_step = {records[index]["step"]: index for index in np.flatnonzero(whole).tolist()}
+    if repeated := int(whole.sum()) - len(by_step):
         warn(f"{folder.results}: left out {repeated} duplicate records of a restarted run; the later ones count.")
     if not by_step:
         return None
@@ -100,32 +149,31 @@ def _run(folder: RunFolder, description: Description, records: list[Row], auto_l
     if finished and is_index(args["steps"]) and steps[-1] < args["steps"] - 1:
         warn(f"{folder.results} has no record of its last step, so step {steps[-1]} stands in for it.")
 
-    table = np.array([[by_step[step][key] for key in keys] for step in steps], dtype=float)
-    validation = np.ascontiguousarray(table[:, 2 * len(targets) :])
-    rows = []
-    for step, values, mean in zip(steps, table.tolist(), validation.mean(1).tolist(), strict=True):
-        common = {"step": step, "last": step == steps[-1], "val_accuracy": mean, "_out": values[2 * len(targets) :]}
-        for i, env in enumerate(targets):
-            row = {"test_env": env, "accuracy": values[i], "target_out_accuracy": values[len(targets) + i]}
-            if len(targets) == 2:
-                row |= {"other_env": targets[1 - i], "other_accuracy": values[1 - i]}
-            rows.append(common | row)
-    names: Any = description.environments or ENVIRONMENTS.get(args["dataset"])
-    names = names if names and len(names) == n_envs else range(n_envs)
-    settings = _settings(args, description)
-    return RunData(str(folder.path), args, settings, [str(n) for n in names], finished, len(steps), rows)
+    kept = [by_step[step] for step in steps]
+    target_in, target_out, held_out = np.split(table[kept], [len(targets), 2 * len(targets)], axis=1)
+    n_envs = max(n_validated, targets[-1] + 1)
+    names = description.environments or ENVIRONMENTS.get(slot.dataset, ())
+    first, typed = records[kept[0]].get("hparams"), typed_hparams(args)
+    return RunData(
+        path=str(folder.path),
+        slot=slot,
+        seed=args["seed"],
+        args={name: value for name, value in args.items() if name not in _NOT_SETTINGS},
+        typed=typed,
+        hparams=typed | (first if isinstance(first, dict) else {}),
+        description=description,
+        environments=tuple(names if len(names) == n_envs else map(str, range(n_envs))),
+        finished=finished,
+        steps=np.array(steps),
+        target_in=target_in.copy(),
+        target_out=target_out.copy(),
+        validation=np.ascontiguousarray(held_out).mean(1),
+        logged=_logged([records[index] for index in kept]) if with_logged else {},
+        measured=read_measured(folder, description, steps, targets, sources, held_out, warn) if alone else NOTHING,
+    )
 
 
-def _settings(args: Row, description: Description) -> Row:
-    settings = {name: value for name, value in args.items() if name not in (*PLACING, *PLACE_ARGS, "hparams")}
-    settings |= {"engine": description.engine, "fast": description.fast}
-    if description.executed.path_version > 1 and not description.executed.in_memory:
-        settings["data_path"] = description.executed.path_version
-    settings |= {
-        k: v for k, v in description.executed.flags().items() if k not in ("engine", "fast", "loop", "data_path")
-    }
-    try:
-        hparams = args["hparams"] if isinstance(args["hparams"], dict) else parse_hparams(args["hparams"])
-    except (UserError, TypeError):
-        hparams = {"text": args["hparams"]}
-    return settings | {f"hparams.{name}": value for name, value in hparams.items()}
+def _logged(records: list[Row]) -> dict[str, np.ndarray]:
+    names = (name for name in dict.fromkeys(chain(*records)) if name != "step" and not _ACCURACY.fullmatch(name))
+    columns = {name: numbers([record.get(name) for record in records]) for name in names}
+    return {name: column for name, column in columns.items() if not np.isnan(column).all()}

@@ -9,11 +9,14 @@ import pandas as pd
 from domainbed_sharp.errors import UserError, unknown
 
 GROUP = ["dataset", "algorithm", "test_env", "trial_seed"]
+_READ = [*GROUP, "hparams_seed", "step", "last", "n_envs", "n_test_envs", "source_env", "other_env", "other_accuracy"]
+_READ += ["accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "relative_flatness"]
 
 
 def single(frame: pd.DataFrame) -> pd.DataFrame:
-    """The runs that hold out one environment. Only these are ever reported."""
-    return frame[frame["n_test_envs"] == 1]
+    """The runs that hold out one environment, or all but one. Only these are ever reported."""
+    reported = (frame["n_test_envs"] == 1) | (frame["source_env"].notna() if "source_env" in frame else False)
+    return frame if reported.all() else frame[reported]
 
 
 def highest(frame: pd.DataFrame, score: str, group: list[str] = GROUP) -> pd.DataFrame:
@@ -37,7 +40,7 @@ def _last(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _loo(frame: pd.DataFrame) -> pd.DataFrame:
     keys = [*GROUP, "hparams_seed", "step"]
-    pairs = frame[frame["n_test_envs"] == 2]
+    pairs = frame.drop(index=single(frame).index).query("n_test_envs == 2")
     if pairs.empty:
         return frame.iloc[:0]
     scores = []
@@ -91,19 +94,6 @@ RULES = {
 }
 
 
-def uneven_searches(frame: pd.DataFrame) -> list[str]:
-    """A sentence for each dataset on which the rules choose among more draws for one algorithm than for another."""
-    sentences = []
-    for dataset, runs in single(frame).groupby("dataset", sort=False):
-        draws = runs.groupby("algorithm", sort=False)["hparams_seed"].nunique()
-        if draws.nunique() > 1:
-            sentences.append(
-                f"On {dataset}, {draws.idxmax()} has {draws.max()} draws of hyper-parameters and {draws.idxmin()} "
-                f"has {draws.min()}, which can bias their comparison. Give each the same --n_hparams."
-            )
-    return sentences
-
-
 def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
     """The rows of `load_results` that `rule` chooses, with their `regret`.
 
@@ -112,6 +102,7 @@ def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
     if rule not in RULES:
         raise UserError(unknown("selection rule", rule, RULES))
     frame = frame if frame.index.is_unique else frame.reset_index(drop=True)
-    chosen = RULES[rule].choose(frame)
-    best = single(frame).groupby(GROUP)["accuracy"].max().rename("best")
+    narrow = frame[[name for name in _READ if name in frame]]  # the rules copy what they sort
+    chosen = frame.loc[RULES[rule].choose(narrow).index]
+    best = single(narrow).groupby(GROUP)["accuracy"].max().rename("best")
     return chosen.assign(regret=chosen[GROUP].join(best, on=GROUP)["best"] - chosen["accuracy"])

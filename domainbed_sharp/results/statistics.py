@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 CONFIDENCE = 0.95
 N_RESAMPLES = 1000
+EXACT_UNITS = 200  # with more, a resample's τ is taken to first order, whose error falls as 1 / units
 
 
 class Interval(NamedTuple):
@@ -42,18 +44,67 @@ def holm(p: NDArray) -> NDArray:
     return adjusted
 
 
+@lru_cache(maxsize=1)
 def resamples(n: int) -> NDArray:
     """How often each of n units is drawn: a first row of ones for the sample itself, then the bootstrap's."""
-    return np.vstack([np.ones(n), np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), N_RESAMPLES)])
+    counts, generator = np.ones((1 + N_RESAMPLES, n), np.float32), np.random.default_rng(0)
+    for row in counts[1:]:
+        row[:] = generator.multinomial(n, np.full(n, 1 / n))
+    return counts
 
 
-def kendall(x: NDArray, y: NDArray, counts: NDArray) -> NDArray:
-    """Kendall's τ-b of the sample that repeats each point `counts` times, for each row of `counts`."""
-    signs_x, signs_y = (np.sign(v[:, None] - v) for v in (x, y))
-    concordance, untied_x, untied_y = (
-        ((counts @ pairs) * counts).sum(1) for pairs in (signs_x * signs_y, np.abs(signs_x), np.abs(signs_y))
-    )
-    return _quotient(concordance, np.sqrt(untied_x * untied_y))
+def kendall(x: NDArray, y: NDArray, counts: NDArray, units: NDArray | None = None) -> NDArray:
+    """Kendall's τ-b of the sample that repeats each point as often as its unit, for each row of `counts`.
+
+    By default each point is a unit of its own. With many units, the first row of `counts` must be all ones.
+    """
+    units = np.arange(len(x)) if units is None else units
+    used, units = np.unique(units, return_inverse=True)
+    ranks = [np.unique(values, return_inverse=True)[1] for values in (x, y)]
+    exact = len(used) <= EXACT_UNITS
+    weights = np.eye(len(used))[units] if exact else np.ones((len(x), 1))
+    sums = []
+    for by_point in (_concordance(ranks[0], ranks[1], weights), *(_untied(rank, weights) for rank in ranks)):
+        by_unit = _totals(units, by_point)
+        if exact:
+            sums.append(((counts[:, used] @ by_unit) * counts[:, used]).sum(1))
+        else:
+            slopes = np.zeros(counts.shape[1], np.float32)
+            slopes[used] = by_unit[:, 0]
+            linear = (counts @ slopes).astype(float)
+            sums.append(by_unit.sum() + 2 * (linear - linear[0]))
+    return _quotient(sums[0], np.sqrt((sums[1] * sums[2]).clip(0)))
+
+
+def _totals(groups: NDArray, weights: NDArray) -> NDArray:
+    """The sum of the rows of each group. The groups are numbered from 0, and none is empty."""
+    order = np.argsort(groups, kind="stable")
+    return np.add.reduceat(weights[order], np.searchsorted(groups[order], np.arange(groups.max() + 1)))
+
+
+def _untied(rank: NDArray, weights: NDArray) -> NDArray:
+    return weights.sum(0) - _totals(rank, weights)[rank]
+
+
+def _concordance(x: NDArray, y: NDArray, weights: NDArray) -> NDArray:
+    """For each point i, Σ_j weights_j sign(x_i − x_j) sign(y_i − y_j), without forming the pairs.
+
+    A pair is counted at the highest bit in which its ranks in x differ. There the two lie in sibling blocks, so
+    each point needs only the weight above and below its y in the sibling of its block.
+    """
+    total, span, order = np.zeros_like(weights), y.max() + 1, np.lexsort((y, x))
+    for bit in range(int(x.max()).bit_length()):
+        keys = (x >> bit) * span + y
+        order = order[np.argsort(keys[order], kind="stable")]  # which merges runs that are sorted already
+        keys = keys[order]
+        running = np.vstack([np.zeros_like(weights[:1]), weights[order].cumsum(0)])
+        block, height = np.divmod(keys, span)
+        sibling = (block ^ 1) * span
+        start, below, above, end = (
+            running[np.searchsorted(keys, sibling + at)] for at in (0, height, height + 1, span)
+        )
+        total[order] += (below - start + above - end) * (2 * (block & 1) - 1)[:, None]
+    return total
 
 
 def partial_kendall(xy: NDArray, xz: NDArray, yz: NDArray) -> NDArray:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from domainbed_sharp.results.document import Document
 from domainbed_sharp.results.frame import Results
+from domainbed_sharp.results.labels import AVERAGE
 from domainbed_sharp.results.selection import RULES, select
-
-AVERAGE = "Avg"
 
 
 @dataclass(frozen=True)
@@ -57,19 +57,22 @@ def summarise(results: Results, rule: str, metrics: list[str]) -> Rows:
     last = frame[frame["last"] & frame["run"].isin(runs)]
     about = [
         _Metric(
-            name, results.measures.get(name, False), set(last.loc[last[name].notna(), "run"] if name in last else ())
+            name, bool(results.measures.get(name)), set(last.loc[last[name].notna(), "run"] if name in last else ())
         )
         for name in metrics
     ]
 
     rows: Rows = {}
-    for dataset, algorithm in frame[["dataset", "algorithm"]].drop_duplicates().itertuples(index=False):
+    labels = frame.loc[frame["last"], ["dataset", "algorithm", "source_env"]].drop_duplicates()
+    for dataset, algorithm, source in labels.itertuples(index=False):
         for metric in about:
             cells = [
                 _cell(chosen.get((dataset, algorithm, env), []), metric, rule, details)
                 for env in range(len(results.environments[dataset]))
             ]
-            rows[dataset, algorithm, metric.name] = [*cells, average(cells, "environment")]
+            targets = [cell for env, cell in enumerate(cells) if env != source]
+            cells = [Cell(note="This environment is the source.") if e == source else c for e, c in enumerate(cells)]
+            rows[dataset, algorithm, metric.name] = [*cells, average(targets, "environment")]
     return rows
 
 
@@ -121,7 +124,12 @@ def across_datasets(results: Results, rows: Rows) -> Rows:
     return across
 
 
-def tidy(results: Results, summaries: dict[str, Rows]) -> list[dict[str, Any]]:
+def specific(name: str) -> str | None:
+    """An average stands for any dataset or environment."""
+    return None if name == AVERAGE else name
+
+
+def tidy(results: Results, summaries: dict[str, Rows], document: Document) -> list[dict[str, Any]]:
     """A record for each cell that has a value."""
     records = []
     for rule, rows in summaries.items():
@@ -138,6 +146,7 @@ def tidy(results: Results, summaries: dict[str, Rows]) -> list[dict[str, Any]]:
                 | {"test_env": env, "metric": metric, "mean": cell.mean, "stderr": cell.stderr, "n": cell.n}
                 | {"status": " ".join(sorted(cell.status)) or None, "reads": " ".join(sorted(cell.reads)) or None}
                 | {"vacuous": cell.vacuous if cell.status else None}
+                | {"warnings": document.kinds(specific(dataset), algorithm, specific(env))}
                 for env, cell in cells
                 if cell.mean is not None
             ]

@@ -1,12 +1,14 @@
 """The tables of `collect_results`, with the footer that says how to read them."""
 
-import json
+from collections.abc import Iterator
 from string import ascii_lowercase
 
+from domainbed_sharp.records.warnings import Place, WarningRecord
 from domainbed_sharp.results.document import Document, Section, Table, number
 from domainbed_sharp.results.frame import Results
-from domainbed_sharp.results.selection import RULES, uneven_searches
-from domainbed_sharp.results.summary import AVERAGE, Cell, Rows, across_datasets
+from domainbed_sharp.results.labels import AVERAGE
+from domainbed_sharp.results.selection import RULES, single
+from domainbed_sharp.results.summary import Cell, Rows, across_datasets
 
 DEFAULT_METRICS = (
     *("accuracy", "regret", "relative_flatness", "kappa"),
@@ -19,9 +21,9 @@ MARKS = {
 }
 
 
-def result_tables(results: Results, summaries: dict[str, Rows]) -> Document:
-    builder = _Builder(results)
-    document = Document()
+def result_tables(results: Results, summaries: dict[str, Rows], warnings: list[WarningRecord]) -> Document:
+    document = Document(warnings=warnings)
+    builder = _Builder(results, document)
     skipped = []
     for rule, rows in summaries.items():
         if not rows:
@@ -30,10 +32,10 @@ def result_tables(results: Results, summaries: dict[str, Rows]) -> Document:
         how = f"selection {rule} ({RULES[rule].title})"
         for dataset, names in results.environments.items():
             own = {key: cells for key, cells in rows.items() if key[0] == dataset}
-            document.tables.append(builder.table(f"{dataset}, {how}", names, own))
+            document.tables.append(builder.table(f"{dataset}, {how}", dataset, names, own))
         if len(results.environments) > 1:
             across = across_datasets(results, rows)
-            document.tables.append(builder.table(f"Averages, {how}", list(results.environments), across))
+            document.tables.append(builder.table(f"Averages, {how}", None, list(results.environments), across))
     document.notes = [*_method_notes(results, summaries), *builder.notes(), *skipped, *_run_notes(results)]
     return document
 
@@ -41,12 +43,15 @@ def result_tables(results: Results, summaries: dict[str, Rows]) -> Document:
 class _Builder:
     """Formats cells, and remembers which marks and reasons the footer must explain."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, document: Document) -> None:
+        self._document = document
         self._bounds = set(results.bound_names)
         self._reasons: dict[str, str] = {}
         self._marks: set[str] = set()
 
-    def table(self, title: str, names: list[str], rows: Rows) -> Table:
+    def table(self, title: str, dataset: str | None, names: list[str], rows: Rows) -> Table:
+        """Without a `dataset`, the columns are datasets."""
+        places = [(dataset, name) if dataset else (name, None) for name in names] + [(dataset, None)]
         sections: list[Section] = []
         for metric in dict.fromkeys(key[2] for key in rows):
             own = {key[1]: cells for key, cells in rows.items() if key[2] == metric}
@@ -59,13 +64,15 @@ class _Builder:
             marked = [set(_marks(cell)) for cells in own.values() for cell in cells if cell.mean is not None]
             shared = "".join(mark for mark in MARKS if marked and all(mark in marks for marks in marked))
             self._marks.update(*marked)
-            lines = [[label, *self._row(cells, percent, shared)] for label, cells in own.items()]
+            lines = [[label, *self._row(cells, percent, shared, label, places)] for label, cells in own.items()]
             sections.append((f"{heading} {shared}".strip(), lines))
         return Table(title, ["Algorithm", *names, AVERAGE, "n"], sections)
 
-    def _row(self, cells: list[Cell], percent: bool, shared: str) -> list[str]:
+    def _row(self, cells: list[Cell], percent: bool, shared: str, label: str, places: list[tuple]) -> list[str]:
         sizes = sorted({cell.n for cell in cells if cell.mean is not None})
         texts = [self._text(cell, percent, shared, with_n=len(sizes) > 1) for cell in cells]
+        for index, (cell, (dataset, env)) in enumerate(zip(cells, places, strict=True)):
+            texts[index] += self._document.marks(dataset, label, env) * (cell.mean is not None)
         return [*texts, f"{sizes[0]}-{sizes[-1]}" if len(sizes) > 1 else str(sum(sizes))]
 
     def _text(self, cell: Cell, percent: bool, shared: str, with_n: bool) -> str:
@@ -105,6 +112,8 @@ def _method_notes(results: Results, summaries: dict[str, Rows]) -> list[str]:
         notes.append("Regret is the best target accuracy of any checkpoint in the trial, minus the selected one's.")
     if metrics & set(results.measures):
         notes.append("Measures are those of the pooled source in-splits, at the selected step.")
+    for name in (name for name, sizes in results.measures.items() if sizes and name in metrics):
+        notes.append(f"{name} is taken on a sample of {_span(results.measures[name])} examples of each environment.")
     if any(metric.endswith("_clean") for metric in metrics):
         notes.append("NAME_clean was measured without augmentation.")
     if metrics & set(results.bound_names):
@@ -115,23 +124,34 @@ def _method_notes(results: Results, summaries: dict[str, Rows]) -> list[str]:
 
 
 def _run_notes(results: Results) -> list[str]:
-    frame = results.checkpoints
-    notes = uneven_searches(frame)
+    frame = results.checkpoints[results.checkpoints["last"]]
+    draws = set(single(frame).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
+    notes = (
+        [f"Each trial chooses among {_span(draws)} draw{'s' * (max(draws) > 1)} of hyper-parameters."] if draws else []
+    )
+    notes += results.notes
     if any(dataset.startswith("WILDS") for dataset in results.environments):
         notes.append("WILDS figures follow DomainBed's protocol, and are not those of the WILDS leaderboard.")
-    if not frame["finished"].all():
-        notes.append(f"{frame.loc[~frame['finished'], 'run'].nunique()} unfinished runs are included.")
     modes = frame[["engine", "fast"]].drop_duplicates()
     if len(modes) == 1 and tuple(modes.iloc[0]) != ("domainbed", False):
         notes.append(f"Trained on the {modes.iloc[0, 0]} engine{' with --fast' * bool(modes.iloc[0, 1])}.")
-    for dataset, runs in frame[["dataset", "algorithm", "settings"]].drop_duplicates().groupby("dataset", sort=False):
-        settings = {label: json.loads(text) for _, label, text in runs.itertuples(index=False)}
-        unlabelled = [
-            name.removeprefix("hparams.")
-            for name in dict.fromkeys(name for own in settings.values() for name in own)
-            if any(own.get(name) != next(iter(settings.values())).get(name) for own in settings.values())
-            if not any(f"{name.removeprefix('hparams.')}=" in label for label in settings)
-        ]
-        if unlabelled:
-            notes.append(f"On {dataset} the algorithms were also given different {', '.join(unlabelled)}.")
     return notes
+
+
+def _span(counts: set[int]) -> str:
+    return f"{min(counts)} to {max(counts)}" if len(counts) > 1 else str(min(counts))
+
+
+def partial_averages(results: Results) -> Iterator[WarningRecord]:
+    """DomainBed's table of averages takes whichever targets there are for the whole dataset."""
+    frame = results.checkpoints
+    runs = frame[frame["last"] & (frame["n_test_envs"] == 1)]
+    for (dataset, algorithm), targets in runs.groupby(["dataset", "algorithm"], sort=False)["test_env"]:
+        if targets.nunique() < len(results.environments[dataset]):
+            cause = (
+                "Some rows lack a target. They have no average here, but results.txt follows DomainBed, and gives "
+                "the mean of the targets that were run as the dataset's Avg."
+            )
+            lacking = [name for env, name in enumerate(results.environments[dataset]) if env not in set(targets)]
+            cells = tuple(Place(dataset, algorithm, name) for name in lacking)
+            yield WarningRecord("partial_average", cause, "Run the other targets before you quote it.", cells)

@@ -15,7 +15,7 @@ from domainbed_sharp.scripts import flags
 from domainbed_sharp.scripts.main import main
 
 
-def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_input(parser)
     flags.add_format(parser)
     parser.add_argument("--latex", action="store_true", help="the same as --format latex")
@@ -25,21 +25,23 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = parser.parse_args(argv)
     form = args.format or ("latex" if args.latex else "text")
 
-    from domainbed_sharp.results.formats import render
+    from domainbed_sharp.results.formats import emit
     from domainbed_sharp.results.frame import read_results
     from domainbed_sharp.results.legacy import write_legacy
     from domainbed_sharp.results.selection import RULES
     from domainbed_sharp.results.summary import summarise, tidy
-    from domainbed_sharp.results.tables import DEFAULT_METRICS, result_tables
+    from domainbed_sharp.results.tables import DEFAULT_METRICS, partial_averages, result_tables
 
     results = read_results(args.input_dir, args.include_unfinished, args.auto_lr)
     default = ["accuracy"] if args.auto_lr else None if form in ("csv", "json") else DEFAULT_METRICS
     metrics = results.metrics(args.metrics, default)
     rules = args.selection or (["iid"] if args.auto_lr else RULES)
     summaries = {rule: summarise(results, rule, metrics) for rule in rules}
+    more = list(partial_averages(results))
     if len(args.input_dir) == 1 and (args.latex or form in ("text", "latex")):
-        write_legacy(results, Path(args.input_dir[0]), args.latex or form == "latex", args.auto_lr)
-    sys.stdout.write(render(form, result_tables(results, summaries), tidy(results, summaries)))
+        more += write_legacy(results, Path(args.input_dir[0]), args.latex or form == "latex", args.auto_lr)
+    document = result_tables(results, summaries, results.warnings_under(rules, more))
+    return emit(form, document, tidy(results, summaries, document), args.strict)
 
 
 if __name__ == "__main__":

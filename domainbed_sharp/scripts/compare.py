@@ -5,12 +5,11 @@ example:
 """
 
 import argparse
-import sys
 
 from domainbed_sharp.scripts import flags
 
 
-def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_input(parser)
     flags.add_format(parser)
     parser.add_argument("--baseline", default="ERM", help="an algorithm, or a row's label (default: ERM)")
@@ -18,11 +17,12 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--selection", default="iid", help="iid (default), loo, oracle, last or flat")
     args = parser.parse_args(argv)
 
-    from domainbed_sharp.results.comparison import DEFAULT_METRICS, compare, comparison_tables
-    from domainbed_sharp.results.formats import render
+    from domainbed_sharp.results.comparison import DEFAULT_METRICS, comparison_records, comparison_tables, comparisons
+    from domainbed_sharp.results.formats import emit
     from domainbed_sharp.results.frame import read_results
 
     results = read_results(args.input_dir, args.include_unfinished)
     metrics = results.metrics(args.metrics, DEFAULT_METRICS)
-    table = compare(results.checkpoints, args.baseline, selection=args.selection, metrics=metrics)
-    sys.stdout.write(render(args.format or "text", comparison_tables(table, args.selection), table.to_dict("records")))
+    table, found = comparisons(results.checkpoints, args.baseline, args.selection, metrics)
+    document = comparison_tables(table, args.selection, results.warnings_under([args.selection], found))
+    return emit(args.format or "text", document, comparison_records(table, document), args.strict)

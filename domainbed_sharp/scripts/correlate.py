@@ -5,23 +5,23 @@ example:
 """
 
 import argparse
-import sys
 
 from domainbed_sharp.scripts import flags
 
 
-def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_input(parser)
     flags.add_format(parser)
     parser.add_argument("--metrics", nargs="+", help="default: every measure and bound")
     parser.add_argument("--step", choices=["last", "iid"], default="last", help="each run's checkpoint (default: last)")
     args = parser.parse_args(argv)
 
-    from domainbed_sharp.results.formats import render
+    from domainbed_sharp.results.formats import emit
     from domainbed_sharp.results.frame import read_results
     from domainbed_sharp.results.prediction import predict, prediction_tables
 
     results = read_results(args.input_dir, args.include_unfinished)
     prediction = predict(results, args.metrics, args.step)
-    document = prediction_tables(prediction, results.metrics(args.metrics, ["relative_flatness"]))
-    sys.stdout.write(render(args.format or "text", document, prediction.records()))
+    warnings = results.warnings_under(["iid"], prediction.warnings)
+    document = prediction_tables(prediction, results.metrics(args.metrics, ["relative_flatness"]), warnings)
+    return emit(args.format or "text", document, prediction.records(document), args.strict)

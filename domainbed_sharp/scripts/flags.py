@@ -79,6 +79,11 @@ def add_input(parser: argparse.ArgumentParser) -> None:
         "--input_dir", nargs="+", action="extend", required=True, metavar="DIR", help="sweeps or runs, joined"
     )
     parser.add_argument("--include_unfinished", action="store_true", help="also count runs without `done`")
+    add_strict(parser)
+
+
+def add_strict(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--strict", action="store_true", help="exit with status 1 if there is any warning")
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:

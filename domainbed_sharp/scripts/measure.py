@@ -1,7 +1,7 @@
 """Add sharpness and bounds to a run or a sweep from its model.pkl. DomainBed's files are not changed.
 
 The splits are rebuilt and checked against the run's last record. Runs that already hold what is asked for
-are skipped.
+are skipped, and a stored value changes only with --overwrite, or with a new setting that it depends on.
 
 example:
   dbsharp measure --input_dir OUT --data_dir DATA --measures hessian_trace
@@ -16,10 +16,13 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--input_dir", required=True, help="a sweep or a run")
     parser.add_argument("--data_dir", help="where the data is now (default: where it was in training)")
     parser.add_argument("--clean", action="store_true", help="without augmentation; stored apart, as NAME_clean")
+    parser.add_argument("--overwrite", action="store_true", help="measure again what is stored, and replace it")
     parser.add_argument("--jobs", type=flags.count, help="runs at once, on each GPU if there are any")
     flags.add_hook(parser)
     args = parser.parse_args(argv)
 
     from domainbed_sharp.sweep.measuring import measure_all
 
-    return measure_all(args.input_dir, args.data_dir, flags.take_hook(flags.given(args)), args.clean, args.jobs)
+    return measure_all(
+        args.input_dir, args.data_dir, flags.take_hook(flags.given(args)), args.clean, args.jobs, args.overwrite
+    )

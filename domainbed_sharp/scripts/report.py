@@ -7,10 +7,11 @@ example:
 import argparse
 from pathlib import Path
 
+from domainbed_sharp.records.warnings import show
 from domainbed_sharp.scripts import flags
 
 
-def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_input(parser)
     parser.add_argument("--output", type=Path, default=Path("report.html"), help="default: report.html")
     parser.add_argument("--figures_dir", type=Path, help="also save each figure there as PNG, PDF and SVG")
@@ -22,5 +23,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from domainbed_sharp.results.report import write_report
 
     results = read_results(args.input_dir, args.include_unfinished)
-    write_report(results, args.output, args.baseline, args.selection, args.figures_dir)
+    warnings = write_report(results, args.output, args.baseline, args.selection, args.figures_dir)
+    show(warnings)
     print(f"Wrote {args.output}")
+    return int(args.strict and bool(warnings))

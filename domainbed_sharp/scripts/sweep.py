@@ -45,6 +45,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_switch(parser, "single_test_envs", "hold out one environment at a time, and no pairs")
     flags.add_switch(parser, "skip_confirmation", "answer yes")
     flags.add_switch(parser, "skip_model_save", "keep no weights")
+    flags.add_strict(parser)
     flags.add_execution(parser)
     flags.add_hook(parser)
     values = flags.given(parser.parse_args(argv))
@@ -59,6 +60,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     spec = read_spec(path) if path else {}
     values.pop("seed", None)
+    strict = values.pop("strict")
     values["hook"] = flags.take_hook(values)
     values["hparams_text"] = values.pop("hparams", None)
     if values.pop("single_test_envs", False):
@@ -66,8 +68,10 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     elif not path:
         values["test_envs"] = "pairs"
     if action == "status":
-        return commands.status(spec, values)
-    return (commands.launch if action == "launch" else commands.delete_incomplete)(spec, values, confirmed)
+        return commands.status(spec, values, strict)
+    if action == "launch":
+        return commands.launch(spec, values, confirmed, strict)
+    return commands.delete_incomplete(spec, values, confirmed)
 
 
 if __name__ == "__main__":

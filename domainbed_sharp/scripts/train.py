@@ -47,6 +47,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args, unknown = parser.parse_known_args(argv)
     fork_flags += unknown
     values = {"output_dir": TRAIN_DEFAULTS["output_dir"]} | flags.given(args)
+    values |= {name: os.path.expanduser(values[name]) for name in ("output_dir", "data_dir") if name in values}
     values["hook"] = flags.take_hook(values)
     job = Job.asked(
         {name: value for name, value in values.items() if name in TRAIN_DEFAULTS}, values, tuple(fork_flags)

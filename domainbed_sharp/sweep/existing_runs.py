@@ -1,41 +1,89 @@
 """Continuing a sweep: matching jobs to the folders that are already there, whoever made them."""
 
-from dataclasses import replace
+import json
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from domainbed_sharp.catalogues.catalogue import Catalogue
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.folder import RunFolder
-from domainbed_sharp.records.job import Job, identity
-from domainbed_sharp.records.schema import NewerFormat
+from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job, identity, parse_hparams
+from domainbed_sharp.records.schema import FORMAT, NewerFormat
 from domainbed_sharp.sweep.jobs import folder_name, in_folder
 from domainbed_sharp.sweep.state import Sweep
 
 
-def continued(jobs: list[Job], sweep: Sweep) -> list[Job]:
+@dataclass(frozen=True)
+class Existing:
+    folder: RunFolder
+    args: dict[str, Any]
+    description: Description
+    execution: Execution | None  # unknown where run.json is damaged
+
+    @property
+    def complete_args(self) -> dict[str, Any]:
+        return TRAIN_DEFAULTS | self.args
+
+
+def existing_runs(sweep: Sweep) -> list[Existing]:
+    found = []
+    for folder in sweep.runs():
+        try:
+            description = folder.read_description()
+            execution: Execution | None = description.executed
+        except NewerFormat:
+            raise
+        except UserError:
+            description, execution = Description(FORMAT), None
+        if args := description.job or (folder.first_record() or {}).get("args"):
+            found.append(Existing(folder, args, description, execution))
+    return found
+
+
+def resolved_identity(args: dict[str, Any], catalogue: Catalogue) -> str:
+    """Like `identity`, and also equal where a flag or a fixed hyper-parameter is spelt out at its default."""
+    cls, typed = catalogue.dataset_class(args["dataset"]), parse_hparams(args["hparams"])
+    fixed = _fixed_defaults(catalogue, args["algorithm"], args["dataset"]) if typed else {}
+    unusual = {name: value for name, value in typed.items() if name not in fixed or fixed[name] != value}
+    schedule = {
+        "steps": args["steps"] or cls.N_STEPS,
+        "checkpoint_freq": args["checkpoint_freq"] or cls.CHECKPOINT_FREQ,
+    }
+    return identity(args | schedule | {"hparams": json.dumps(unusual)})
+
+
+@cache
+def _fixed_defaults(catalogue: Catalogue, algorithm: str, dataset: str) -> dict[str, Any]:
+    searched = catalogue.search(algorithm, dataset)
+    return {k: v for k, v in catalogue.registry_hparams(algorithm, dataset, None).items() if k not in searched}
+
+
+def continued(jobs: list[Job], sweep: Sweep, existing: list[Existing], catalogue: Catalogue) -> list[Job]:
     """`jobs`, on the sweep's data path, each in the folder that an earlier launch gave it under any --data_dir."""
     manifest = sweep.manifest()
-    recorded = {folder: _recorded(folder) for folder in sweep.runs()}
-    earlier = {sweep.root: manifest.executed} | {folder.path: how for folder, (_, how) in recorded.items()}
+    earlier = {sweep.root: manifest.executed} | {run.folder.path: run.execution for run in existing}
     execution = jobs[0].execution.following(next(filter(None, earlier.values()), None))
     for where, how in earlier.items():
         check_same_execution(how, execution, where)
     jobs = [replace(job, execution=execution) for job in jobs]
-    existing: dict[str, RunFolder] = {}
-    spellings = set(manifest.data_dirs)
-    for folder, (args, _) in recorded.items():
-        if args is None:
-            continue
-        spellings.add(args.get("data_dir"))
-        key = identity(args)
-        if key not in existing or (folder.done.exists() and not existing[key].done.exists()):
-            existing[key] = folder
+    spellings = {*manifest.data_dirs, *(run.args.get("data_dir") for run in existing)}
     _check_same_folders(jobs, spellings, sweep.root)
+    pairs = {(job.given["dataset"], job.given["algorithm"]) for job in jobs}
+    ours = [run for run in existing if (run.args.get("dataset"), run.args.get("algorithm")) in pairs]
+    finished = [run for run in ours if run.folder.done.exists()]
+    exact = {identity(run.args): run.folder.path for run in ours + finished}
+    claimed = {exact.get(identity(job.args)) for job in jobs} if exact else set()
+    alike = {
+        resolved_identity(r.complete_args, catalogue): r.folder.path for r in finished if r.folder.path not in claimed
+    }
 
     def place(job: Job) -> Job:
-        if identity(job.args) in existing:
-            return in_folder(job, existing[identity(job.args)].path)
+        if path := exact.get(identity(job.args)) or (alike and alike.pop(resolved_identity(job.args, catalogue), None)):
+            return in_folder(job, path)
         # A job that has not started yet is known by its name alone.
         for name in (folder_name(job.given | {"data_dir": spelling}) for spelling in sorted(spellings, key=str)):
             if name in manifest.jobs or (sweep.root / name).exists():
@@ -43,18 +91,6 @@ def continued(jobs: list[Job], sweep: Sweep) -> list[Job]:
         return job
 
     return [place(job) for job in jobs] if spellings else jobs
-
-
-def _recorded(folder: RunFolder) -> tuple[dict[str, Any] | None, Execution | None]:
-    """A folder's train arguments and execution, as far as they can be read."""
-    try:
-        description = folder.read_description()
-    except NewerFormat:
-        raise
-    except UserError:
-        return (folder.first_record() or {}).get("args"), None
-    args = description.job or (folder.first_record() or {}).get("args")
-    return args, description.executed if args else None
 
 
 def check_same_execution(earlier: Execution | None, now: Execution, where: Path) -> None:

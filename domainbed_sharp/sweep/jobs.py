@@ -107,7 +107,16 @@ def expand(spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool) -> t
         for block in blocks:
             problems += _block_problems(block, catalogue, need_data)
             given |= block.spec["hparams"] | block.spec["grid"] | parse_hparams(spec.get("hparams_text"))
-    for message in checks.unknown_hparams(catalogue, given, [(b.algorithm, b.dataset) for b in blocks]) * bool(blocks):
+    # A name that only a part of the spec knows is right also when a flag leaves that part out.
+    whole = [
+        (a, d)
+        for d in spec["file"].get("datasets", datasets)
+        for a in spec["file"].get("algorithms", catalogue.defaults()[1] if strict else ())
+    ]
+    pairs = [(b.algorithm, b.dataset) for b in blocks] + [
+        p for p in whole if not checks.name_problems(catalogue, *p[::-1])
+    ]
+    for message in checks.unknown_hparams(catalogue, given, list(dict.fromkeys(pairs))) * bool(blocks):
         problems.append(message) if strict else warn(f"{message} It has no effect unless your own code reads it.")
     if problems:
         return [], problems

@@ -18,7 +18,9 @@ from domainbed_sharp.trained.measuring import remeasure, wanted_settings
 DEFAULT_JOBS = 8  # at most: each holds a dataset and a model in memory
 
 
-def measure_all(directory: str, data_dir: str | None, changes: dict[str, Any], clean: bool, n_jobs: int | None) -> int:
+def measure_all(
+    directory: str, data_dir: str | None, changes: dict[str, Any], clean: bool, n_jobs: int | None, overwrite: bool
+) -> int:
     """Measure each finished run that lacks what `changes` to the hook's settings ask for. The exit status."""
     refuse(settings_problems(HookSettings.from_dict(changes)), "Cannot measure")
     runs = [run for run in find_runs(directory) if run.results.exists() or run.model.exists()]
@@ -30,7 +32,7 @@ def measure_all(directory: str, data_dir: str | None, changes: dict[str, Any], c
         try:
             if not run.done.exists():
                 warn(f"{run.path} is not finished, and is left alone.")
-            elif settings := wanted_settings(run, changes, clean):
+            elif settings := wanted_settings(run, changes, clean, overwrite):
                 todo[run] = settings
             else:
                 skipped += 1
@@ -41,7 +43,7 @@ def measure_all(directory: str, data_dir: str | None, changes: dict[str, Any], c
     root = next((checkout.root for checkout in checkouts if checkout), None)
     gpus = pool.visible_gpus()
     slots = pool.slots(n_jobs or (1 if gpus else min(DEFAULT_JOBS, n_cores())), gpus)
-    tasks = [partial(_measure, run, settings, data_dir, clean) for run, settings in todo.items()]
+    tasks = [partial(_measure, run, settings, data_dir, clean, overwrite) for run, settings in todo.items()]
     measured = 0
     for index, _, problem in pool.run_all(tasks, slots, "measuring", root, reuse=True) if tasks else ():
         measured += not problem
@@ -52,6 +54,6 @@ def measure_all(directory: str, data_dir: str | None, changes: dict[str, Any], c
     return int(failures > 0)
 
 
-def _measure(run: RunFolder, settings: HookSettings, data_dir: str | None, clean: bool) -> None:
+def _measure(run: RunFolder, settings: HookSettings, data_dir: str | None, clean: bool, overwrite: bool) -> None:
     with run.claim():
-        remeasure(run, settings, data_dir, clean)
+        remeasure(run, settings, data_dir, clean, overwrite)

@@ -1,11 +1,16 @@
 """Taking one job from whatever its folder holds to `done`."""
 
 import errno
+import linecache
 import os
 import shutil
 import time
-from contextlib import suppress
+import warnings as python_warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.checks import job_problems, unknown_hparams
@@ -93,10 +98,11 @@ def _train(job: Job, resuming: bool) -> str | None:
             job=job.args,
             fork_flags=job.fork_flags,
             hook=job.settings,
+            search=catalogue.search(job.args["algorithm"], job.args["dataset"]),
             **catalogue.provenance(),
         )
     try:
-        with attempt:
+        with attempt, _keeping_python_warnings(catalogue.checkout):
             (NativeLoop if attempt.execution.loop == "native" else ScriptLoop)(attempt).run()
     except Exception as error:
         with suppress(OSError):  # on a full disk the first error is the one to tell
@@ -106,6 +112,22 @@ def _train(job: Job, resuming: bool) -> str | None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder.path)) from error
         raise
     return attempt.error
+
+
+@contextmanager
+def _keeping_python_warnings(checkout: Any) -> Iterator[None]:
+    """Those that the checkout's code gives itself. What libraries say of it stays in err.txt."""
+    show = python_warnings.showwarning
+
+    def keep(message: Any, category: type[Warning], filename: str, lineno: int, *more: Any) -> None:
+        if checkout and Path(filename).is_relative_to(checkout.root) and "warn(" in linecache.getline(filename, lineno):
+            warnings.give("checkout", f"{Path(filename).name}, line {lineno}, warns: {message!s:.500}")
+        else:
+            show(message, category, filename, lineno, *more)
+
+    with python_warnings.catch_warnings():
+        python_warnings.showwarning = keep  # type: ignore[assignment]
+        yield
 
 
 def _measure_again(job: Job) -> str | None:

@@ -3,7 +3,7 @@
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -11,9 +11,9 @@ import psutil
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.description import Description, Progress
-from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.folder import RunFolder, find_runs
-from domainbed_sharp.records.schema import NewerFormat, Version, read_versioned
+from domainbed_sharp.records.manifest import Manifest, manifest_file, read_manifest
+from domainbed_sharp.records.schema import NewerFormat
 
 # "unknown" is an unfinished folder of plain DomainBed's, which looks the same queued, running or crashed.
 STATES = ("waiting", "running", "done", "failed", "unknown", "interrupted", "resumable")
@@ -32,31 +32,15 @@ class State:
         return self.description.progress if self.description else None
 
 
-@dataclass
-class Manifest:
-    format: Version
-    jobs: dict[str, str] = field(default_factory=dict)  # titles, by folder
-    slurm: dict[str, str] = field(default_factory=dict)  # task ids, by folder
-    data_dirs: list[str | None] = field(default_factory=list)
-    engine: str | None = None
-    fast: bool = False
-    execution: Execution | None = None
-
-    @property
-    def executed(self) -> Execution | None:
-        return self.execution or (Execution.unrecorded(self.engine, self.fast) if self.engine else None)
-
-
 class Sweep:
     """A sweep's folder. Its .dbsharp/sweep.json lists every job that was launched into it."""
 
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root)
         self.private = self.root / ".dbsharp"
-        self._manifest = self.private / "sweep.json"
 
     def manifest(self) -> Manifest:
-        return read_versioned(self._manifest, Manifest)
+        return read_manifest(self.root)
 
     @contextmanager
     def editing(self) -> Iterator[Manifest]:
@@ -66,7 +50,7 @@ class Sweep:
             try:
                 yield manifest
             finally:
-                files.write_json(self._manifest, manifest)
+                files.write_json(manifest_file(self.root), manifest)
 
     def runs(self) -> list[RunFolder]:
         return [run for run in find_runs(self.root) if _looks_like_a_run(run)] if self.root.is_dir() else []
@@ -84,11 +68,14 @@ class Sweep:
         folder.path.rename(aside / f"{folder.path.name}.{copies}")
 
 
+def has_job_name(folder: RunFolder) -> bool:
+    """Whether it is named as a sweep names its jobs, DomainBed's or ours."""
+    return len(folder.path.name) == 32 and set(folder.path.name) <= set("0123456789abcdef")
+
+
 def _looks_like_a_run(folder: RunFolder) -> bool:
-    """A user's `figures` folder is no job, and must not be deleted as an unfinished one."""
-    name = folder.path.name
-    hashed = len(name) == 32 and set(name) <= set("0123456789abcdef")
-    return hashed or folder.description.exists() or folder.results.exists()
+    """A user's `figures` folder is none."""
+    return has_job_name(folder) or folder.description.exists() or folder.results.exists()
 
 
 def _state(folder: RunFolder, queued: bool, plain_live: set[str]) -> State:

@@ -2,11 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import fmean
 
 from tqdm import tqdm
 
+from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.sweep.state import STATES, State
 
 
@@ -14,6 +17,17 @@ def summary(states: list[State]) -> str:
     counts = Counter(state.name for state in states)
     shown = [f"{counts[name]} {name}" for name in STATES if counts[name] or name not in ("unknown", "interrupted")]
     return f"{len(states)} jobs: {', '.join(shown)}."
+
+
+def result_warnings(root: Path) -> list[WarningRecord]:
+    """What the tables will warn of, apart from the unfinished runs, which the status itself shows."""
+    from domainbed_sharp.results.frame import read_results
+
+    try:
+        found = read_results(root).warnings_under(["iid"])
+    except UserError:
+        return []  # no run has finished
+    return [each for each in found if each.kind not in ("failed", "unfinished", "missing")]
 
 
 def status_lines(titles: dict[RunFolder, str], states: list[State]) -> Iterator[str]:

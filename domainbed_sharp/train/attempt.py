@@ -107,7 +107,9 @@ class Attempt(ExitStack):
     def finish(self) -> None:
         """Measure, once model.pkl is saved. After this only `done` is left to write."""
         self.display.close()
-        self.folder.advance(Stage.MEASURING, selected_step=self.hook.save_best())
+        algorithm = self.hook.run.algorithm
+        averager = algorithm.summary() if isinstance(algorithm, Composite) else {}
+        self.folder.advance(Stage.MEASURING, selected_step=self.hook.save_best(), averager=averager or None)
         self.trackers.bounds(self.hook.measure())
         self.error = self.hook.state.error
         self.folder.advance(Stage.MEASURING if self.error else Stage.COMPLETE, self.error)

@@ -10,7 +10,7 @@ import torch
 
 from domainbed_sharp.catalogues.arithmetic import Arithmetic
 from domainbed_sharp.catalogues.catalogue import default_device
-from domainbed_sharp.data.fingerprints import environment_names
+from domainbed_sharp.data.fingerprints import data_print, environment_names
 from domainbed_sharp.errors import RunFailed, UserError, warn
 from domainbed_sharp.hook.evaluation import Evaluation
 from domainbed_sharp.hook.hook import final_rows, store
@@ -22,14 +22,17 @@ from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.state.isolation import forked_generators
 from domainbed_sharp.state.weights import load_state, read_model_file
 from domainbed_sharp.trained.run import open_run
+from domainbed_sharp.trained.stored import Stored
 
 ROUNDING = 0.002  # of accuracy, or one example if that is more: devices round differently
 
 
-def wanted_settings(folder: RunFolder, changes: dict[str, Any], clean: bool) -> HookSettings | None:
+def wanted_settings(
+    folder: RunFolder, changes: dict[str, Any], clean: bool, overwrite: bool = False
+) -> HookSettings | None:
     """The settings to measure with, or None if the folder already holds what `changes` asks for.
 
-    What was measured before is measured again, so that new settings drop no measure or bound.
+    They include what was measured before, so that new settings drop no measure or bound.
     """
     description = folder.read_description()
     old = description.clean_hook if clean else description.hook
@@ -39,11 +42,17 @@ def wanted_settings(folder: RunFolder, changes: dict[str, Any], clean: bool) -> 
     bounds = None if old.bounds is None or new.bounds is None else tuple(dict.fromkeys(old.bounds + new.bounds))
     new = replace(new, measures=tuple(dict.fromkeys(old.measures + new.measures)), bounds=bounds)
     complete = folder.rows_file("bounds", clean).exists() and (clean or description.stage is Stage.COMPLETE)
-    return None if complete and new == old else new
+    return None if complete and new == old and not overwrite else new
 
 
-def remeasure(folder: RunFolder, settings: HookSettings, data_dir: str | None, clean: bool = False) -> None:
-    """Measure model.pkl, and model_best.pkl if there is one. Stores nothing unless the records are matched."""
+def remeasure(
+    folder: RunFolder, settings: HookSettings, data_dir: str | None, clean: bool = False, overwrite: bool = False
+) -> None:
+    """Measure model.pkl, and model_best.pkl if there is one. Stores nothing unless the records are matched.
+
+    A stored value stays as it is, unless `overwrite` is set or `settings` ask for it in another form.
+    """
+    stored = Stored(folder, settings, clean, overwrite)
     trained = open_run(folder.path, data_dir=data_dir, device=default_device(), augment=not clean)
     rows = read_rows(folder.results, warn) if folder.results.exists() else []
     records = {row["step"]: row for row in rows if isinstance(row.get("step"), int)}
@@ -57,8 +66,10 @@ def remeasure(folder: RunFolder, settings: HookSettings, data_dir: str | None, c
 
     catalogue, args, execution = trained.catalogue, trained.args, trained.execution
     parts = catalogue.recipe(args["algorithm"]), trained.model, trained.dataset, trained.batched_splits
-    run = Run(args, trained.hparams, settings, *parts, max(records) + 1, execution)
-    checks, measured = [], []
+    run = Run(
+        args, trained.hparams, replace(settings, measures=stored.lacking(states)), *parts, max(records) + 1, execution
+    )
+    checks, measured, failures = [], [], list[str]()
     with forked_generators(args["seed"]), Arithmetic() as arithmetic:
         arithmetic.settle(run.algorithm, run.recipe, run.sources(), execution, training=False)
         for step, state in states.items():
@@ -74,31 +85,40 @@ def remeasure(folder: RunFolder, settings: HookSettings, data_dir: str | None, c
             if evaluation.failure:
                 raise RunFailed(evaluation.failure)
             evaluation.readouts = {key: evaluation.readouts[key] for key in run.splits}
-            measured.append(final_rows(run, evaluation, step, len(records)))
+            measured.append(stored.merged(*final_rows(run, evaluation, step, len(records), failures)))
     store(folder, measured, clean)
-    fields: Row = {"environments": environment_names(run.dataset)}
+    fields: Row = {
+        "environments": environment_names(run.dataset),
+        "classes": trained.classes,
+        "data": data_print(run.dataset),
+    }
     if not folder.read_description().versions:
         # The code that measures a run of plain DomainBed says nothing of the code that trained it.
         fields |= {"engine": catalogue.name, "fast": execution.fast, **catalogue.provenance(), "code": None}
+    error = "; ".join(failures) or None
     if clean:
-        folder.describe(clean_hook=settings, clean_checks=checks, **fields)
+        folder.describe(clean_hook=None if error else settings, clean_checks=checks, **fields)
     else:
-        folder.advance(Stage.COMPLETE, hook=settings, checks=checks, **fields)
+        folder.advance(Stage.MEASURING if error else Stage.COMPLETE, error, hook=settings, checks=checks, **fields)
+    if error:
+        raise RunFailed(f"{error} (everything else is stored)")
 
 
 def _check_against(record: Row, run: Run, evaluate: Callable[[Key], float], clean: bool) -> list[Row]:
-    """Evaluate every split, and compare those that training did not augment with their record."""
+    """Evaluate every split, and compare it with its record: closely, or within the noise of augmentation."""
     noisy = run.batch_dependent or run.predicts_at_random()
     checks = []
     # Targets first: they are never augmented, so wrong data is found early.
     for env, split in sorted(run.splits, key=lambda key: key[0] not in run.targets):
-        found, n = evaluate((env, split)), len(run.splits[env, split])
+        found = evaluate((env, split))
         name = run.record_key((env, split))
-        if name not in record or _augmented(run, env, clean):
+        augmented = _augmented(run, env, clean)
+        if name not in record or (augmented and clean):
             continue
+        n = run.evaluated_size((env, split), record["step"])
         expected = record[name]
         tolerance = max(ROUNDING, 1 / n)
-        if noisy:
+        if noisy or augmented:
             rate = (expected * n + 2) / (n + 4)  # a perfect score on a small split is no certainty
             tolerance += 4 * math.sqrt(2 * rate * (1 - rate) / n)
         if not abs(found - expected) <= tolerance + 1e-9:
@@ -117,7 +137,7 @@ def _check_against(record: Row, run: Run, evaluate: Callable[[Key], float], clea
             }
         )
     if not checks:
-        raise UserError("No split is free of augmentation, so the rebuilt data cannot be checked.")
+        raise UserError("No split has a record to compare with, so the rebuilt data cannot be checked.")
     return checks
 
 

@@ -10,13 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_sharp.data.fingerprints import class_names, data_print
+from domainbed_sharp.data.fingerprints import class_names, data_change, data_print, environment_names
 from domainbed_sharp.data.folders import read_picture
 from domainbed_sharp.data.splits import EVAL_BATCH, Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.run import Key
 from domainbed_sharp.measures.head import logits_of
-from domainbed_sharp.records.description import DataPrint
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, seeds_of
 from domainbed_sharp.state.isolation import evaluating, forked_generators
@@ -55,23 +54,13 @@ class TrainedRun:
         # The dataset comes straight after seeding: MNIST's environments are dealt by the global generator.
         with forked_generators(seeds_of(self.args, self.execution).data):
             dataset = self.catalogue.make_dataset(self.args, hparams, self.execution)
-        if self._description.data:
-            self._check_unchanged(self._description.data, data_print(dataset), class_names(dataset))
+        now = data_print(dataset), class_names(dataset), environment_names(dataset)
+        if change := data_change(self._description, *now):
+            raise UserError(
+                f"The data in {self.args['data_dir'] or self.args['dataset']} has changed since this run was trained: "
+                f"{change:.400}. Give the data that it was trained on as --data_dir."
+            )
         return dataset
-
-    def _check_unchanged(self, before: DataPrint, now: DataPrint, classes: list[str]) -> None:
-        if tuple(classes) != self._description.classes:
-            change = f"its classes were {list(self._description.classes)} and are now {classes}"
-        elif now.sizes != before.sizes:
-            change = f"its environments had {list(before.sizes)} examples and now have {list(now.sizes)}"
-        elif now != before:
-            change = "the contents of its examples differ"
-        else:
-            return
-        raise UserError(
-            f"The data in {self.args['data_dir'] or self.args['dataset']} has changed since this run was trained: "
-            f"{change:.400}. Give the data that it was trained on as --data_dir."
-        )
 
     @cached_property
     def classes(self) -> list[str]:

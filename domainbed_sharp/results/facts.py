@@ -1,0 +1,124 @@
+"""What a run really did, as facts that all the runs of one row must agree on.
+
+A run states a fact only where its records show it, so a run of plain DomainBed, which has no fingerprint of its
+data, can share a row with one that has. A fact's key begins with the name that a label gives it. For a
+hyper-parameter the rest of the key says what is known of it:
+
+- "default": its value in draw 0.
+- "fixed": its value in every other draw, or SEARCHED.
+- "range": a fingerprint of its random search.
+- a draw and a trial: the value that was drawn there.
+"""
+
+import json
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from domainbed_sharp.records.cache import digest
+from domainbed_sharp.records.execution import SEEDED_BY_WORKER
+from domainbed_sharp.records.job import TRAIN_DEFAULTS
+from domainbed_sharp.results.run_data import RunData, is_index
+
+Facts = dict[tuple, str]
+SEARCHED = "searched"
+UNSET = "null"
+
+
+def text(value: Any) -> str:
+    """JSON that is equal for equal values, also for 0 and 0.0."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(k)}: {text(v)}" for k, v in sorted(value.items()) if v is not None) + "}"
+    if isinstance(value, (list, tuple)):
+        return "[" + ", ".join(map(text, value)) + "]"
+    return _scalar_text(value)
+
+
+@lru_cache(maxsize=2**16, typed=True)
+def _scalar_text(value: Any) -> str:
+    if isinstance(value, float):
+        # A drawn value differs in its last digit between machines.
+        value = int(value) if value.is_integer() else float(f"{value:.13g}")
+    return json.dumps(value)
+
+
+class Knowledge:
+    """What the runs of one dataset and algorithm show between them about its settings."""
+
+    def __init__(self, runs: list[RunData]) -> None:
+        self.typed = sorted({name for run in runs for name in run.typed})
+        self._flags = sorted({name for run in runs for name in run.args})
+        self._revised = sorted({name for run in runs for name in run.description.revisions})
+        told = [run for run in runs if run.description.search is not None]
+        self._searched = {name for run in told for name in run.description.search or ()}
+        self._fixed = {name for run in told for name in run.hparams if name not in run.typed} - self._searched
+        values: dict[str, set[str]] = defaultdict(set)
+        by_draw: dict[tuple, set[str]] = defaultdict(set)
+        for run in runs:
+            for name, value in self._values(run).items():
+                if name not in run.typed:
+                    values[name].add(value)
+                    by_draw[name, _draw(run)].add(value)
+        # A setting whose every value occurs within one draw varies for another reason than the search.
+        self._fixed |= {name for (name, _), found in by_draw.items() if found == values[name]} - self._searched
+
+    def _values(self, run: RunData) -> dict[str, str]:
+        return dict.fromkeys(self.typed, UNSET) | {name: text(value) for name, value in run.hparams.items()}
+
+    def facts(self, run: RunData) -> Facts:
+        found: Facts = {}
+        search = run.description.search
+        for name, value in self._values(run).items():
+            key = f"hparams.{name}"
+            if not run.slot.hparams_seed:
+                found[key, "default"] = value
+            elif name in run.typed or (name in self._fixed if search is None else name not in search):
+                found[key, "default"] = found[key, "fixed"] = value
+            else:
+                found[key, "fixed"], found[key, _draw(run)] = SEARCHED, value
+                if search:
+                    found[key, "range"] = search[name]
+        return found | _schedule(run) | {(name,): text(value) for name, value in self._settings(run).items()}
+
+    def _settings(self, run: RunData) -> dict[str, Any]:
+        description, execution = run.description, run.description.executed
+        # The native loop knows nothing of the flags that a fork's train.py adds.
+        flags = [name for name in self._flags if name in TRAIN_DEFAULTS or execution.loop != "native"]
+        found = {name: run.args.get(name) for name in flags if name not in ("steps", "checkpoint_freq")}
+        found |= execution.numerics()
+        found |= {f"{name}_version": description.revisions.get(name, 1) for name in self._revised}
+        if execution.in_memory and execution.own_loaders:
+            found["data_path"] = SEEDED_BY_WORKER  # from which the later versions do not differ on such data
+        if data := description.data:
+            stamp = digest([data.sizes, data.files, description.classes])[:6]
+            found["data"] = f"{len(description.classes)} classes {sum(data.sizes)} examples {stamp}"
+        return found
+
+
+def _draw(run: RunData) -> tuple[int, int]:
+    """Runs that share it get the same hyper-parameters from one registry."""
+    return run.slot.hparams_seed, run.slot.trial_seed if run.slot.hparams_seed else 0
+
+
+def _schedule(run: RunData) -> Facts:
+    """The steps and the checkpoint frequency, also where they were left to the dataset."""
+    steps, every = run.args["steps"], run.args["checkpoint_freq"]
+    if steps is None and run.description.progress:
+        steps = run.description.progress.steps
+    elif steps is None and run.finished:
+        steps = int(run.steps[-1]) + 1
+    if every is None and len(run.steps) > 1:
+        every = int(np.gcd.reduce(run.steps[:-1])) or int(run.steps[-1])
+    found: Facts = {("steps",): text(steps)} if steps is not None else {}
+    only_ends = is_index(steps) and is_index(every) and every >= steps - 1
+    if every is not None:
+        # Any frequency from the number of steps up gives the same two checkpoints.
+        found["checkpoint_freq", text(steps)] = text(only_ends)
+        found |= {} if only_ends else {("checkpoint_freq",): text(every)}
+    return found
+
+
+def agree(these: Facts, those: Facts) -> bool:
+    return all(those.get(key, value) == value for key, value in these.items())
