@@ -18,6 +18,7 @@ MAX_NESTING = 32  # a record nests 3 deep
 
 Row = dict[str, Any]
 _DECODER = msgspec.json.Decoder(Row)
+_ONLY_BRACKETS = bytes.maketrans(b"[", b"{"), bytes(set(range(256)) - set(b"[{\n"))
 
 
 @contextmanager
@@ -89,7 +90,7 @@ def read_json(path: Path) -> Row:
 
 def read_rows(path: Path, warn: Callable[[str], None]) -> list[Row]:
     """Every intact record of a JSON lines file. `warn` hears of each line that was left out."""
-    if (rows := _all_sound(path)) is not None:
+    if (rows := decoded_whole(path, _DECODER)) is not None:
         return rows
     rows, broken = [], []
     for number, line in enumerate(_lines(path), start=1):
@@ -111,22 +112,16 @@ def read_rows(path: Path, warn: Callable[[str], None]) -> list[Row]:
     return rows
 
 
-def _all_sound(path: Path) -> list[Row] | None:
-    """The quick way, for the usual file: small, UTF-8, and with nothing wrong."""
-    if path.stat().st_size > MAX_LINE:
+def decoded_whole(path: Path, decoder: msgspec.json.Decoder) -> list[Any] | None:
+    """The quick way to read the usual file. None unless it is small, UTF-8, and has nothing wrong."""
+    with path.open("rb") as file:
+        content = file.read() if os.fstat(file.fileno()).st_size <= MAX_LINE else None
+    if content is None or (decoder is _DECODER and b"{" * (MAX_NESTING + 1) in content.translate(*_ONLY_BRACKETS)):
         return None
     try:
-        rows = _DECODER.decode_lines(content := path.read_bytes())
+        return decoder.decode_lines(content)
     except (ValueError, RecursionError):
         return None
-    crowded = _brackets(content) - len(rows) >= MAX_NESTING and any(
-        _brackets(line) > MAX_NESTING for line in content.splitlines()
-    )
-    return None if crowded else rows
-
-
-def _brackets(content: bytes) -> int:
-    return content.count(b"{") + content.count(b"[")
 
 
 def _lines(path: Path) -> Iterator[str]:

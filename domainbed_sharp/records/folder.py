@@ -1,8 +1,10 @@
 """The files of one run."""
 
+import os
 import shutil
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,16 +18,21 @@ from domainbed_sharp.records.warnings import WarningRecord
 MAX_WARNINGS = 10  # of a kind, that one run keeps; a fork may give one at every step
 
 
+def _file(name: str) -> "cached_property[Path]":
+    return cached_property(lambda folder: folder.path / name)
+
+
 class RunFolder:
+    results = _file("results.jsonl")
+    model = _file("model.pkl")
+    best_model = _file("model_best.pkl")
+    done = _file("done")
+    description = _file("run.json")
+    state = _file("state.pt")
+    _lock = _file(".lock")
+
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
-        self.results = self.path / "results.jsonl"
-        self.model = self.path / "model.pkl"
-        self.best_model = self.path / "model_best.pkl"
-        self.done = self.path / "done"
-        self.description = self.path / "run.json"
-        self.state = self.path / "state.pt"
-        self._lock = self.path / ".lock"
+        self.path = path if isinstance(path, Path) else Path(path)
 
     def rows_file(self, kind: Literal["sharpness", "bounds"], clean: bool = False) -> Path:
         """Values measured without augmentation live in files of their own, so that nothing mixes them."""
@@ -119,6 +126,7 @@ def find_runs(directory: str | Path) -> list[RunFolder]:
     root = Path(directory)
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. Give the --output_dir of a sweep or of a run.")
-    inside = [RunFolder(path) for path in sorted(root.iterdir()) if path.is_dir() and path.name[0] != "."]
+    names = sorted(entry.name for entry in os.scandir(root) if entry.is_dir() and entry.name[0] != ".")
+    inside = [RunFolder(root / name) for name in names]
     itself = RunFolder(root)
     return [itself, *(run for run in inside if run.results.exists())] if itself.results.exists() else inside

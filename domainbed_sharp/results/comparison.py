@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -27,7 +28,7 @@ def compare(
     trials. `p_holm` corrects for all the comparisons of one metric.
     """
     table, found = comparisons(frame, baseline, selection, metrics)
-    return with_warnings(table, [*selection_warnings(frame, [selection]), *found], frame)
+    return with_warnings(table, [*selection_warnings(frame, [selection], partial(select, frame)), *found], frame)
 
 
 def comparisons(

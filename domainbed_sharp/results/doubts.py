@@ -1,7 +1,7 @@
 """The warnings that a sweep's rows give cause for. A clean sweep has none."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -11,7 +11,7 @@ from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.facts import text
 from domainbed_sharp.results.labels import LabelledRow, differences
 from domainbed_sharp.results.run_data import Absent, RunData
-from domainbed_sharp.results.selection import select, single
+from domainbed_sharp.results.selection import single
 
 RELAUNCH = (
     "Launch the sweep again to finish them. Until then, a cell may be chosen among fewer runs than its neighbours."
@@ -145,10 +145,12 @@ def _other_data(one: LabelledRow, other: LabelledRow) -> WarningRecord:
     )
 
 
-def selection_warnings(frame: pd.DataFrame, rules: list[str]) -> Iterator[WarningRecord]:
+def selection_warnings(
+    frame: pd.DataFrame, rules: list[str], selected: Callable[[str], pd.DataFrame]
+) -> Iterator[WarningRecord]:
     """Those that depend on which checkpoints are shown."""
     for rule in rules if "near_chance" in frame and frame["near_chance"].any() else ():
-        yield from near_chance(select(frame, rule))
+        yield from near_chance(selected(rule))
     if set(rules) - {"last"}:
         yield from _unequal_draws(frame)
 

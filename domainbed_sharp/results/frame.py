@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from domainbed_sharp.results.gathering import gather
 from domainbed_sharp.results.labels import LabelledRow
 from domainbed_sharp.results.rows import rows_of
 from domainbed_sharp.results.run_data import BoundValue, RunData
+from domainbed_sharp.results.selection import select
 
 Directories = str | Path | Iterable[str | Path]
 COLLAPSED = 0.999  # share of the source examples predicted as one class
@@ -34,6 +35,7 @@ class Results:
     n_records: int
     warnings: list[WarningRecord]
     notes: list[str]
+    _selected: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @property
     def bound_names(self) -> list[str]:
@@ -51,9 +53,14 @@ class Results:
                 raise UserError(unknown("metric for these runs,", name, present) + mend)
         return names or [m for name in default or () for m in (name, f"{name}_clean") if m in present]
 
+    def selected(self, rule: str) -> pd.DataFrame:
+        if rule not in self._selected:
+            self._selected[rule] = select(self.checkpoints, rule)
+        return self._selected[rule]
+
     def warnings_under(self, rules: Iterable[str], more: Iterable[WarningRecord] = ()) -> list[WarningRecord]:
         """All that an output which shows these selection rules has to give."""
-        return summed([*self.warnings, *doubts.selection_warnings(self.checkpoints, list(rules)), *more])
+        return summed([*self.warnings, *doubts.selection_warnings(self.checkpoints, list(rules), self.selected), *more])
 
 
 class _Shared(list):

@@ -1,5 +1,6 @@
 """Reading the folders of one or several sweeps, and telling the runs that count from those that are absent."""
 
+import gc
 import multiprocessing
 import os
 from collections.abc import Iterator
@@ -24,9 +25,9 @@ def gather(
     directories: list[Path], include_unfinished: bool, auto_lr: bool, for_python: bool
 ) -> tuple[Reading, list[str]]:
     """The reading, and notes on it. `for_python` adds the logged values, and starts no process."""
-    whole, notes, seen = Reading(), [], set[Path]()
+    whole, notes, seen = Reading(), [], set[tuple]()
     for directory in directories:
-        inside = {run.path.resolve(): run for run in find_runs(directory)}
+        inside = {run.path.stat()[1:3]: run for run in find_runs(directory)}  # by inode, so that a link repeats none
         folders = [run for place, run in inside.items() if place not in seen]
         seen.update(inside)
         readings = list(_read_all(folders, auto_lr, for_python))
@@ -52,7 +53,8 @@ def _read_all(folders: list[RunFolder], auto_lr: bool, for_python: bool) -> Iter
     if for_python or len(folders) < MANY_FOLDERS:
         yield from map(read, folders)
         return
-    with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("fork")) as processes:
+    # The records hold no cycles, and the collector would walk them again and again.
+    with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("fork"), gc.disable) as processes:
         yield from processes.map(read, folders, chunksize=50)
 
 

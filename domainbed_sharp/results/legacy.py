@@ -13,7 +13,7 @@ from domainbed_sharp.records import files
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.formats import latex
 from domainbed_sharp.results.frame import Results
-from domainbed_sharp.results.selection import RULES, select
+from domainbed_sharp.results.selection import RULES
 
 
 def write_legacy(results: Results, directory: Path, tex: bool, auto_lr: bool) -> list[WarningRecord]:
@@ -32,14 +32,13 @@ def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
     preamble = [r"\documentclass{article}", r"\usepackage{booktabs}", r"\usepackage{adjustbox}", r"\begin{document}"]
     lines = [*preamble, r"\section{Full DomainBed results}", f"% {total}"] if tex else [total]
     frame = results.checkpoints
-    frame = frame[frame["source_env"].isna()] if frame["source_env"].notna().any() else frame
-    algorithms = list(frame["algorithm"].unique())
+    algorithms = list(frame.loc[frame["last"] & frame["source_env"].isna(), "algorithm"].unique())
     for rule in ["iid"] if auto_lr else ["iid", "loo", "oracle"]:
         title = "auto lr " * auto_lr + RULES[rule].title
         lines += ["", rf"\subsection{{Model selection: {title}}}"] * tex
         by_env: dict[tuple, list[float]] = defaultdict(list)
         by_trial: dict[tuple, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for row in select(frame, rule).itertuples():
+        for row in results.selected(rule).itertuples():
             by_env[row.dataset, row.algorithm, row.test_env].append(row.accuracy)
             by_trial[row.dataset, row.algorithm][row.trial_seed].append(row.accuracy)
         for dataset, names in results.environments.items():

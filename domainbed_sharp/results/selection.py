@@ -22,6 +22,7 @@ def single(frame: pd.DataFrame) -> pd.DataFrame:
 def highest(frame: pd.DataFrame, score: str, group: list[str] = GROUP) -> pd.DataFrame:
     """As in DomainBed, a tie goes to the highest hparams_seed, and within it to the first step."""
     keys = frame[list(dict.fromkeys([*group, score, "hparams_seed", "step"]))]
+    keys = keys[~(keys[score] < keys.groupby(group, sort=False)[score].transform("max"))]
     ranked = keys.sort_values([score, "hparams_seed", "step"], ascending=[False, False, True], kind="stable")
     return frame.loc[ranked.drop_duplicates(group).index.sort_values()]
 
@@ -103,6 +104,8 @@ def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
         raise UserError(unknown("selection rule", rule, RULES))
     frame = frame if frame.index.is_unique else frame.reset_index(drop=True)
     narrow = frame[[name for name in _READ if name in frame]]  # the rules copy what they sort
-    chosen = frame.loc[RULES[rule].choose(narrow).index]
+    # Numbers are grouped many times faster than names.
+    narrow = narrow.assign(**{name: pd.factorize(np.asarray(narrow[name], object))[0] for name in GROUP[:2]})
+    chosen = RULES[rule].choose(narrow)
     best = single(narrow).groupby(GROUP)["accuracy"].max().rename("best")
-    return chosen.assign(regret=chosen[GROUP].join(best, on=GROUP)["best"] - chosen["accuracy"])
+    return frame.loc[chosen.index].assign(regret=chosen[GROUP].join(best, on=GROUP)["best"] - chosen["accuracy"])

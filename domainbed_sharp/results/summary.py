@@ -10,7 +10,7 @@ import numpy as np
 from domainbed_sharp.results.document import Document
 from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.labels import AVERAGE
-from domainbed_sharp.results.selection import RULES, select
+from domainbed_sharp.results.selection import RULES
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ def summarise(results: Results, rule: str, metrics: list[str]) -> Rows:
     """Empty if the rule can choose nothing at all."""
     frame = results.checkpoints
     chosen: dict[tuple, list[dict[str, Any]]] = defaultdict(list)
-    for row in select(frame, rule).sort_values("trial_seed").to_dict("records"):
+    for row in results.selected(rule).sort_values("trial_seed").to_dict("records"):
         chosen[row["dataset"], row["algorithm"], row["test_env"]].append(row)
     if not chosen:
         return {}
     runs = {row["run"] for rows in chosen.values() for row in rows}
-    bounds = results.bounds[results.bounds["run"].isin(runs)].to_dict("records")
+    bounds = results.bounds[results.bounds["run"].isin(runs) & results.bounds["bound"].isin(metrics)].to_dict("records")
     details = {(b["run"], b["step"], b["test_env"], b["bound"]): b for b in bounds}
-    last = frame[frame["last"] & frame["run"].isin(runs)]
+    last = frame[frame["last"]].loc[lambda rows: rows["run"].isin(runs)]
     about = [
         _Metric(
             name, bool(results.measures.get(name)), set(last.loc[last[name].notna(), "run"] if name in last else ())
