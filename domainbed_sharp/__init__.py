@@ -4,19 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "load_model", "load_results", "open_run", "sharpness"]
+__all__ = ["UserError", "load_model", "load_results", "measure", "open_run", "sharpness"]
 
 # Resolved on first use, so that reading results never pays for importing torch.
 _HOMES = {
     "UserError": "errors",
     "load_model": "trained.model",
     "load_results": "results.frame",
+    "measure": "measures.anywhere",
     "open_run": "trained.run",
     "sharpness": "measures.sharpness",
 }
 
 if TYPE_CHECKING:
     from domainbed_sharp.errors import UserError
+    from domainbed_sharp.measures.anywhere import measure
     from domainbed_sharp.measures.sharpness import sharpness
     from domainbed_sharp.results.frame import load_results
     from domainbed_sharp.trained.model import load_model

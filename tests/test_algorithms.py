@@ -283,3 +283,16 @@ def test_timm_backbone_takes_the_dropout_setting():
 def test_bad_names(name, message):
     with pytest.raises(UserError, match=message):
         Recipe.parse(name, ["ERM"])
+
+
+@pytest.mark.parametrize(("revision", "scaled"), [(1, True), (2, False)])
+def test_asam_scales_only_the_parameters_named_weight(revision, scaled):
+    from domainbed_sharp.algorithms.sam import ASAM
+    from domainbed_sharp.records import revisions
+
+    model = torch.nn.ParameterDict({"token": torch.tensor([3.0]), "weight": torch.tensor([0.0])})
+    rule = ASAM({"asam_rho": 1.0, "asam_eta": 1.0})
+    with revisions.under(revision):
+        rule.prepare(model)
+    token, weight = rule.perturbation({name: model[name].data for name in ("token", "weight")}, [torch.ones(1)] * 2)
+    assert (token / weight).item() == pytest.approx(16 if scaled else 1)

@@ -245,7 +245,7 @@ def test_a_fork_with_its_own_algorithm_dataset_and_flag(checkout, tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new", "seam"),
-    [("misc.accuracy", "misc.score", "evaluation"), ("'done'", "'finished'", "run folder")],
+    [("misc.accuracy", "misc.score", "evaluation"), ("'results.jsonl'", "'results.json'", "run folder")],
 )
 def test_a_seam_that_does_not_fit_is_named(checkout, tmp_path, old, new, seam):
     fork = Checkout(copy_checkout(checkout, tmp_path), "a test")
@@ -256,12 +256,11 @@ def test_a_seam_that_does_not_fit_is_named(checkout, tmp_path, old, new, seam):
         assert f"The seam '{seam}' does not fit" in done.stderr
 
 
-def test_link_and_doctor(checkout, host, dbsharp, tmp_path, monkeypatch):
+def test_link(checkout, host, dbsharp, tmp_path, monkeypatch):
     monkeypatch.setattr("domainbed_sharp.catalogues.domainbed.checkout.link_file", lambda: tmp_path / "link.json")
     assert "not a DomainBed checkout" in dbsharp("link", tmp_path, status=2).err
     dbsharp("link", checkout.root / "domainbed")
     assert json.loads((tmp_path / "link.json").read_text()) == {"path": str(checkout.root)}
-    assert "Seam 'evaluation': fits" in dbsharp("doctor").out
     fork = copy_checkout(checkout, tmp_path / "swad")
     (fork / "domainbed/scripts/train.py").rename(fork / "domainbed/trainer.py")
     assert "khanrc/swad" in dbsharp("link", fork, status=2).err

@@ -15,7 +15,7 @@ from torchvision import transforms
 
 from domainbed_sharp.data import Folders, augmentation, picture_cache
 from domainbed_sharp.data.splits import Split
-from domainbed_sharp.data.transforms import normalised, recognised, standard_transform
+from domainbed_sharp.data.transforms import is_standard, normalised, standard_transform
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.sweep import pool
 
@@ -90,7 +90,7 @@ def test_a_batch_depends_on_its_step_alone_and_each_picture_has_its_own_draws(tm
 
 
 def test_a_forks_own_transform_or_reader_is_left_to_itself(pacs):
-    assert recognised(pacs[0].transform) == (False, 224) and recognised(pacs[1].transform) == (True, 224)
+    assert is_standard(pacs[0].transform) and is_standard(pacs[1].transform)
     pacs[1].transform.transforms[2] = transforms.ColorJitter(0.3, 0.3, 0.3, 0.1)
     assert not Split(pacs[1], 0, FAST).cached
     pacs[0].transform.transforms.append(torch.neg)

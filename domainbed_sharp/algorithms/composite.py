@@ -13,7 +13,11 @@ from torch.nn import functional as F
 from domainbed_sharp.algorithms import batch_norm, soundness
 from domainbed_sharp.algorithms.interface import Minibatches, SourceDomains, inputs_and_labels
 from domainbed_sharp.algorithms.recipe import AVERAGERS, STEP_RULES, Recipe
+from domainbed_sharp.errors import UserError
 from domainbed_sharp.state.isolation import assign_buffer, assign_weights, evaluating, forked_generators
+from domainbed_sharp.state.patching import patched
+
+_OWN = ("base", "averaged", "hparams", "training")
 
 
 class Composite(nn.Module):
@@ -35,20 +39,45 @@ class Composite(nn.Module):
         self._step = 0
         self._stale = False
         self._averaging = False
+        self._averaged_from: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        """A fork's script may use its algorithm's own attributes and methods."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "base" not in vars(self).get("_modules", ()):
+                raise
+            return getattr(self.predictor(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """It may also replace one, as by wrapping the network in DataParallel."""
+        if name in _OWN or name.startswith("_") or "_averaged_from" not in vars(self):
+            return super().__setattr__(name, value)
+        if self.averaged is not None:
+            twins = dict(self.averaged.named_modules())
+            memo = {id(module): twins[path] for path, module in self.base.named_modules() if path in twins}
+            setattr(self.averaged, name, copy.deepcopy(value, memo) if isinstance(value, nn.Module) else value)
+        setattr(self.base, name, value)
+        if not self._step:
+            self._names = [name for name, _ in self.base.named_parameters()]
 
     def attach(self, sources: SourceDomains) -> None:
         """Hand over the source data, before the first update."""
         self._sources = sources
+        if self._rule:
+            self._rule.prepare(self.base)
         if self._rule and self._recipe.base not in soundness.SOUND:
             soundness.check_one_step(self._recipe.base, self.base, sources)
         if self._recipe.averager:
             self._averager = AVERAGERS[self._recipe.averager](self.hparams, sources.n_steps)
 
-    def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
+    def update(self, minibatches: Minibatches, *args: Any, **kwargs: Any) -> dict[str, float]:
         if self._rule:
-            logged = self._rule.update(self.base, minibatches, unlabeled)
+            with patched(torch.amp.GradScaler, "scale", _refuse_scaling):
+                logged = self._rule.update(self.base, minibatches, *args, **kwargs)
         else:
-            logged = self.base.update(minibatches, unlabeled)
+            logged = self.base.update(minibatches, *args, **kwargs)
         if self.averaged is not None:
             live = dict(self.base.named_parameters())
             self._averager.observe(self._step, [live[n].detach() for n in self._names], self._validation_loss)
@@ -57,10 +86,10 @@ class Composite(nn.Module):
         return logged
 
     def summary(self) -> dict[str, Any]:
-        return self._averager.summary() if self.averaged is not None else {}
+        return self._averager.summary() | {"first_step": self._averaged_from} if self.averaged is not None else {}
 
-    def predict(self, x: Tensor) -> Tensor:
-        return self.predictor().predict(x)
+    def predict(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self.predictor().predict(x, *args, **kwargs)
 
     def predictor(self) -> Any:
         if self._stale:
@@ -87,6 +116,7 @@ class Composite(nn.Module):
         self._averaging = average is not None
         if average is None or self.averaged is None:
             return
+        self._averaged_from = self._step - 1 if self._averaged_from is None else self._averaged_from
         assign_weights([self.averaged.get_parameter(name) for name in self._names], average)
         modules = dict(self.averaged.named_modules())
         for path, buffer in self.base.named_buffers():
@@ -112,6 +142,15 @@ class Composite(nn.Module):
                     logits = self.base.predict(x.to(sources.device))
                     total += F.cross_entropy(logits, y.to(sources.device), reduction="sum").item() / len(split)
         return total / len(sources.validation)
+
+
+def _refuse_scaling(scaler: Any, loss: Tensor) -> Tensor:
+    if scaler.is_enabled():
+        raise UserError(
+            "This algorithm scales its loss with a GradScaler, and a step rule would mix scaled and unscaled "
+            "gradients. Take the scaler out and use --precision bf16, or use an averager alone."
+        )
+    return loss
 
 
 def predictor_of(algorithm: Any) -> Any:

@@ -32,8 +32,8 @@ class ConvRSC:
         HParam("rsc_b_drop_factor", 1 / 3, uniform(0, 0.5), high=1),
     )
 
-    def __init__(self: Any, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         stages(self.featurizer, self.hparams["rsc_layers"])
 
     def update(self: Any, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
@@ -66,10 +66,13 @@ def stages(featurizer: nn.Module, rsc_layers: str) -> list[nn.Module]:
     """conv4 and conv5: a ResNet's last two stages, or a small CNN's last two convolutions."""
     found = [m for name, m in featurizer.named_modules() if re.fullmatch(r"(.*\.)?layer\d", name)]
     convolutions: list[nn.Module] = [m for m in featurizer.modules() if isinstance(m, nn.Conv2d)]
-    if len(convolutions) < 2 or (len(found) < 2 and len(convolutions) > SMALL_CNN):
+    # The few convolutions of a transformer are its stem, and not its last stages.
+    attends = any("Attention" in type(module).__name__ for module in featurizer.modules())
+    if len(convolutions) < 2 or (len(found) < 2 and (attends or len(convolutions) > SMALL_CNN)):
         raise UserError(
             f"ConvRSC masks the convolutional maps of a ResNet or a small CNN, and this backbone has "
-            f'{len(convolutions) or "no"} convolutions. Use the backbone "cnn" or "timm:resnet18", or '
+            f"{len(convolutions) or 'no'} convolutions{' before its attention' * attends}. "
+            'Use the backbone "cnn" or "timm:resnet18", or '
             "DomainBed's RSC, which masks the feature vector."
         )
     conv4, conv5 = (found if len(found) >= 2 else convolutions)[-2:]

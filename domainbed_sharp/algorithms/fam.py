@@ -40,16 +40,16 @@ class FAM(StepRule):
 
     def __init__(self, hparams: Mapping[str, Any]) -> None:
         super().__init__(hparams)
-        self._head: nn.Linear | None = None
+        self._shared: list[nn.Module] | None = None  # the head, if the penalty can share the base's pass
 
-    def update(self, base: Any, minibatches: Minibatches, unlabeled: Any) -> dict[str, float]:
+    def update(self, base: Any, minibatches: Minibatches, *args: Any, **kwargs: Any) -> dict[str, float]:
         flatness: list[Tensor] = []
 
         def penalty(found: HeadPass) -> Tensor:
             curvature = last_layer.curvature_sum(found.features, found.logits, found.logits.dtype)
-            value = last_layer.relative_flatness(found.head.weight, curvature / len(found.logits))
+            value = last_layer.relative_flatness(found.weight, curvature / len(found.logits))
             flatness.append(value.detach())
-            return self.hparams["fam_lambda"] * value / found.head.in_features
+            return self.hparams["fam_lambda"] * value / found.features.shape[1]
 
         def ride_along(head: Any, args: tuple, logits: Tensor) -> Tensor:
             return _AddToLoss.apply(logits, penalty(HeadPass(head, args[0], logits)))
@@ -62,16 +62,19 @@ class FAM(StepRule):
                 if grad is not None and param.grad is not None:
                     param.grad += grad
 
-        if update_owner(type(base)) == "ERM":
-            # ERM makes one pass over the whole batch, which the penalty can share.
-            if self._head is None:
+        if self._shared is None:
+            self._shared = []
+            # ERM makes one pass over the whole batch.
+            if update_owner(type(base)) == "ERM":
                 with torch.no_grad():
-                    self._head = _probe(base, minibatches).head
-            with self._head.register_forward_hook(ride_along):
-                logged = base.update(minibatches, unlabeled)
+                    found = _probe(base, minibatches)
+                self._shared = [found.head] if isinstance(found.head, nn.Linear) and found.scale == 1 else []
+        if self._shared:
+            with self._shared[0].register_forward_hook(ride_along):
+                logged = base.update(minibatches, *args, **kwargs)
         else:
             with before_step(add_own_pass):
-                logged = base.update(minibatches, unlabeled)
+                logged = base.update(minibatches, *args, **kwargs)
         return {**logged, "fam_flatness": flatness[-1].item()}
 
 

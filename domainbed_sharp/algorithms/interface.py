@@ -1,5 +1,6 @@
 """What step rules and averagers see of a run."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,10 +28,12 @@ class SourceDomains:
     eval_batch_size: int
     seed: int
     device: str
+    balanced: bool = False  # whether its own batches draw each class equally often
 
     def minibatches(self, seed: int) -> Iterator[Minibatches]:
         """Training batches of their own, which leave those of the train loop as they are."""
-        streams = [source.endless(self.batch_size, seed + 2 * i) for i, source in enumerate(self.train)]
+        weights = [split.balancing_weights() if self.balanced else None for split in self.train]
+        streams = [split.endless(self.batch_size, seed + 2 * i, weights[i]) for i, split in enumerate(self.train)]
         for batches in zip(*streams, strict=True):
             yield [(x.to(self.device), y.to(self.device)) for x, y in batches]
 
@@ -43,9 +46,12 @@ class StepRule(ABC):
     def __init__(self, hparams: Mapping[str, Any]) -> None:
         self.hparams = hparams
 
+    def prepare(self, base: Any) -> None:  # noqa: B027
+        """Called once, with the algorithm that will be trained."""
+
     @abstractmethod
-    def update(self, base: Any, minibatches: Minibatches, unlabeled: Any) -> dict[str, float]:
-        """Take one step of `base`, and return the values to log."""
+    def update(self, base: Any, minibatches: Minibatches, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Take one step of `base`, whose `update` takes these arguments, and return the values to log."""
 
 
 @contextmanager
@@ -59,6 +65,18 @@ def before_step(action: Callable[[torch.optim.Optimizer], None]) -> Iterator[Non
         yield
     finally:
         handle.remove()
+
+
+def trial_update(base: Any, minibatches: Minibatches) -> bool:
+    """Update with DomainBed's arguments, or a fork's fewer. False if it needs others, which only its script has."""
+    for arguments in ((minibatches, [x for x, _ in minibatches]), (minibatches,)):
+        try:
+            inspect.signature(base.update).bind(*arguments)
+        except TypeError:
+            continue
+        base.update(*arguments)
+        return True
+    return False
 
 
 def stepped_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:

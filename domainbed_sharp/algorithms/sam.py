@@ -1,12 +1,14 @@
 """Sharpness-aware minimisation and its variants. Norms span all parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from domainbed_sharp.algorithms.hparams import HParam
 from domainbed_sharp.algorithms.two_pass import TwoPassRule, divided, norm
+from domainbed_sharp.records import revisions
 
 RADII = (0.01, 0.02, 0.05, 0.1)
 
@@ -25,13 +27,20 @@ class SAM(TwoPassRule):
 
 
 class ASAM(TwoPassRule):
-    """ε = ρt²g/‖tg‖ with t = |w| + η, or 1 for a bias; d = g′ (Kwon et al., 2021)."""
+    """ε = ρt²g/‖tg‖ with t = |w| + η for the parameters named `weight`, else 1; d = g′ (Kwon et al., 2021)."""
 
     search_space = (HParam("asam_rho", 0.5, (0.1, 0.2, 0.5, 1.0, 2.0)), HParam("asam_eta", 0.01))
+    _unscaled: Collection[str] = ()  # beyond the biases
+
+    def prepare(self, base: Any) -> None:
+        others = [name for name, _ in base.named_parameters() if "weight" not in name and not name.endswith("bias")]
+        self._unscaled = others if others and revisions.applies("asam") else ()
 
     def perturbation(self, weights: dict[str, Tensor], grads: list[Tensor]) -> list[Tensor]:
         scales = [
-            torch.ones_like(w) if name.endswith("bias") else w.abs().add_(self.hparams["asam_eta"])
+            torch.ones_like(w)
+            if name.endswith("bias") or name in self._unscaled
+            else w.abs().add_(self.hparams["asam_eta"])
             for name, w in weights.items()
         ]
         scaled = [t * g for t, g in zip(scales, grads, strict=True)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from domainbed_sharp.algorithms.interface import SourceDomains, before_step, stepped_parameters
+from domainbed_sharp.algorithms.interface import SourceDomains, before_step, stepped_parameters, trial_update
 from domainbed_sharp.algorithms.two_pass import not_one_step
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.state.isolation import forked_generators
@@ -49,7 +49,8 @@ def check_one_step(name: str, base: Any, sources: SourceDomains) -> None:
 
     with forked_generators(sources.seed), before_step(count):
         for done, minibatches in enumerate(islice(sources.minibatches(sources.seed), 3), start=1):
-            trial.update(minibatches, [x for x, _ in minibatches])
+            if not trial_update(trial, minibatches):
+                return  # the rule itself still counts the steps of each update
             if len(steps) != done:
                 raise UserError(not_one_step(name, "none" if len(steps) < done else "several"))
     if any(not step & steps[0] for step in steps):

@@ -1,7 +1,8 @@
 """Step rules that take a second gradient at perturbed weights, on top of any base's own `update()`."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,8 +32,9 @@ class TwoPassRule(StepRule):
         """d. The default is g′."""
         return perturbed_grads
 
-    def update(self, base: Any, minibatches: Minibatches, unlabeled: Any) -> dict[str, float]:
-        params, grads, first_buffers = _first_pass(base, minibatches, unlabeled)
+    def update(self, base: Any, minibatches: Minibatches, *args: Any, **kwargs: Any) -> dict[str, float]:
+        update = partial(base.update, minibatches, *args, **kwargs)
+        params, grads, first_buffers = _first_pass(base, update)
         names = {param: name for name, param in base.named_parameters()}
         weights = [param.detach().clone() for param in params]
         skipped: list[bool] = []
@@ -56,7 +58,7 @@ class TwoPassRule(StepRule):
                 with torch.no_grad():
                     torch._foreach_add_(params, list(self.perturbation(named, grads)))
             with before_step(redirect):
-                logged = base.update(minibatches, unlabeled)
+                logged = update()
         finally:
             if not skipped:
                 assign_weights(params, weights)
@@ -66,7 +68,7 @@ class TwoPassRule(StepRule):
         return {**logged, "plain_step": float(skipped[0])}
 
 
-def _first_pass(base: Any, minibatches: Minibatches, unlabeled: Any) -> tuple[list[Tensor], list[Tensor], Buffers]:
+def _first_pass(base: Any, update: Callable[[], Any]) -> tuple[list[Tensor], list[Tensor], Buffers]:
     """Run `update()` as far as its step, take its gradients and buffers, and undo everything else."""
     params: list[Tensor] = []
 
@@ -80,7 +82,7 @@ def _first_pass(base: Any, minibatches: Minibatches, unlabeled: Any) -> tuple[li
     tensors = [(v, v.clone()) for v in attributes.values() if isinstance(v, Tensor) and v.grad_fn is None]
     try:
         with forked_generators(), before_step(interrupt):
-            base.update(minibatches, unlabeled)
+            update()
         raise UserError(not_one_step(type(base).__name__, "no"))
     except _Interrupt:
         first_buffers = Buffers(base)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_sharp.algorithms.composite import Composite
-from domainbed_sharp.algorithms.interface import SourceDomains
+from domainbed_sharp.algorithms.interface import SourceDomains, trial_update
 from domainbed_sharp.algorithms.recipe import STEP_RULES, Recipe
 from domainbed_sharp.algorithms.two_pass import TwoPassRule
 from domainbed_sharp.errors import UserError
@@ -110,7 +110,7 @@ class Arithmetic(ExitStack):
         self._watch = lambda grad: twice.append(torch.is_grad_enabled())
         with forked_generators(sources.seed):
             minibatches = next(sources.minibatches(sources.seed))
-            copy.deepcopy(base).update(minibatches, [x for x, _ in minibatches])
+            trial_update(copy.deepcopy(base), minibatches)
         self._watch = None
         if any(twice) or recipe.base == "ConvRSC":
             why = "differentiates its featurizer twice" if any(twice) else "edits the layers of its featurizer"

@@ -1,7 +1,7 @@
 """What a catalogue provides, and what is built on that in the same way for both."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
 from platform import python_version
@@ -14,11 +14,13 @@ from domainbed_sharp import __version__
 from domainbed_sharp.algorithms import hparams as hparams_module
 from domainbed_sharp.algorithms.composite import Composite
 from domainbed_sharp.algorithms.recipe import Recipe
-from domainbed_sharp.data.environments import split_environments
+from domainbed_sharp.data.backbones import chosen_backbone, own_inputs
+from domainbed_sharp.data.environments import Environments, split_environments
 from domainbed_sharp.data.features import FrozenFeatures
 from domainbed_sharp.data.splits import Batch, Split
-from domainbed_sharp.data.transforms import resize_dataset
+from domainbed_sharp.data.transforms import MEAN, STD, imagenet_steps, resize_dataset
 from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records import revisions
 from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
@@ -74,9 +76,14 @@ class Catalogue(ABC):
         """Launchers of the catalogue's own, each a function of a list of shell commands."""
         return {}
 
-    def check_data(self, dataset: str, data_dir: str | None) -> None:
-        """Refuse early if the dataset's files are known to be missing."""
-        self.environment_names(dataset, data_dir)
+    def check_data(self, dataset: str, data_dir: str | None, output_dir: str | None = None) -> None:
+        """Refuse early if the dataset's files are missing, or known to be unusable."""
+        if issubclass(cls := self.dataset_class(dataset), Environments):
+            cls.check(data_dir, output_dir)
+
+    def network_hparams(self, hparams: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`hparams` without a `backbone` that is the catalogue's own, and so not for us to read."""
+        return hparams
 
     def open_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
         return self.dataset_class(args["dataset"])(args["data_dir"], args["test_envs"], hparams)
@@ -97,8 +104,7 @@ class Catalogue(ABC):
 
     def registry_hparams(self, algorithm: str, dataset: str, seed: int | None) -> dict[str, Any]:
         """The base's hyper-parameters and ours, before --hparams."""
-        recipe = self.recipe(algorithm)
-        base = recipe.base if recipe.base in self.bases else "ERM"
+        recipe, base = self.recipe(algorithm), self.host_base(algorithm)
         values = self.base_hparams(base, getattr(self.dataset_class(dataset), "HPARAMS_LIKE", dataset), seed)
         values = {name: hparams_module.plain(value) for name, value in values.items()}
         return values | hparams_module.draw(recipe.search_space(), dataset, seed)
@@ -124,11 +130,24 @@ class Catalogue(ABC):
         ours = hparams.get("image_size") and "image_size" not in self.base_hparams("ERM", "PACS", None)
         return hparams["image_size"] if ours else None
 
+    def _fit_to_network(self, dataset: Any, hparams: Mapping[str, Any]) -> None:
+        """A timm model gets the size and the normalisation that it was trained with."""
+        side, spec = self.image_size(hparams), hparams.get("frozen_features") or chosen_backbone(hparams) or ""
+        if spec.startswith("timm:") and (steps := imagenet_steps(dataset)):
+            own_side, mean, std = own_inputs(spec)
+            own_side = side or own_side or dataset.input_shape[-1]
+            unusual = (mean, std) != (MEAN, STD) or (not side and own_side != dataset.input_shape[-1])
+            if unusual and len(mean) == 3 and revisions.applies("inputs"):
+                side = own_side
+                for step in steps:
+                    step.mean, step.std = mean, std
+        if side:
+            resize_dataset(dataset, side)
+
     def make_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
         frozen = hparams.get("frozen_features")
         images = self.open_dataset(args, {**hparams, "data_augmentation": False} if frozen else hparams, execution)
-        if side := self.image_size(hparams):
-            resize_dataset(images, side)
+        self._fit_to_network(images, self.network_hparams(hparams))
         if not frozen:
             return images
         # Forked, so that the run which fills the cache trains like those that find it full.
@@ -142,12 +161,18 @@ class Catalogue(ABC):
         examples = self.split_examples(dataset, args)
         return {key: Split(own, dataset.N_WORKERS, execution) for key, own in examples.items()}
 
-    def make_algorithm(
-        self, name: str, input_shape: Sequence[int], n_classes: int, n_domains: int, hparams: dict[str, Any]
-    ) -> Any:
+    def make_algorithm(self, name: str, *signature: Any, **named: Any) -> Any:
+        """The arguments are the base's own: DomainBed's four, and whatever a fork has added."""
         recipe = self.recipe(name)
-        base = recipe.base_class(self.bases)(input_shape, n_classes, n_domains, hparams)
-        return Composite(base, recipe, hparams) if recipe.step_rule or recipe.averager else base
+        base = recipe.base_class(self.bases)(*signature, **named)
+        if not (recipe.step_rule or recipe.averager):
+            return base
+        return Composite(base, recipe, named.get("hparams") or next(a for a in signature if isinstance(a, Mapping)))
+
+    def host_base(self, algorithm: str) -> str:
+        """The catalogue's own algorithm that this one is built on."""
+        base = self.recipe(algorithm).base
+        return base if base in self.bases else "ERM"
 
     def provenance(self) -> dict[str, Any]:
         """For run.json."""

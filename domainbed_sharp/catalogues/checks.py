@@ -10,12 +10,21 @@ from domainbed_sharp.catalogues.catalogue import Catalogue
 from domainbed_sharp.data.backbones import backbone_problems, chosen_backbone
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.measures import MEASURES
-from domainbed_sharp.records.job import Job, argument_problems
+from domainbed_sharp.records import revisions
+from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job, argument_problems
 from domainbed_sharp.records.settings import HookSettings
 
 TASKS = ("domain_generalization", "domain_adaptation")
 IMAGE_SIZE = HParam("image_size", 224, low=8, high=1024)
 COMMON = (HParam("batch_size", 1, low=1), HParam("lr", 0.0), HParam("weight_decay", 0.0), IMAGE_SIZE)
+# Those of DomainBed's own that end in a crash beyond these limits.
+DOMAINBEDS = (
+    HParam("mixup_alpha", 0.2, low=1e-9),
+    *(HParam(name, 0.0, high=1) for name in ("resnet_dropout", "mlp_dropout", "beta1")),
+    *(HParam(name, 0.0, high=1) for name in ("rsc_f_drop_factor", "rsc_b_drop_factor")),
+    *(HParam(name, 1, low=1) for name in ("mlp_width", "n_meta_test")),
+)
+QUOTED_TRUE = ("True", "true")  # as published commands have it
 
 
 def caught(check: Callable[[], Any]) -> list[str]:
@@ -41,13 +50,14 @@ def name_problems(catalogue: Catalogue, dataset: str, algorithm: str) -> list[st
     ]
 
 
-def job_problems(catalogue: Catalogue, job: Job, need_data: bool = True) -> list[str]:
+def job_problems(catalogue: Catalogue, job: Job) -> list[str]:
     args = job.args
     names = name_problems(catalogue, args["dataset"], args["algorithm"])
     found = [*names, *argument_problems(args), *settings_problems(job.settings), *job.execution.problems()]
     if (job.execution.loop or catalogue.default_loop(job)) == "native":
         found += _native_problems(job)
     else:
+        found += _script_problems(catalogue, job)
         native_only = {"save_minutes": job.save_minutes, "eval_samples": job.execution.eval_samples}
         found += [
             f"--{name} needs the native loop, and this run would use your train.py. Add --loop native."
@@ -56,10 +66,26 @@ def job_problems(catalogue: Catalogue, job: Job, need_data: bool = True) -> list
         ]
     if args["dataset"] in catalogue.datasets:
         found += caught(lambda: _check_test_envs(catalogue, args))
-        found += caught(lambda: catalogue.check_data(args["dataset"], args["data_dir"])) if need_data else []
     if not names and not caught(lambda: catalogue.hparams(args)):
         found += _hparam_problems(catalogue, args, catalogue.hparams(args))
     return found
+
+
+def data_problems(catalogue: Catalogue, job: Job, output_dir: str) -> list[str]:
+    """These read the files, so a sweep asks once for each dataset."""
+    name = job.args["dataset"]
+    with revisions.under(job.execution.revision or revisions.LATEST):
+        return (
+            caught(lambda: catalogue.check_data(name, job.args["data_dir"], output_dir))
+            if name in catalogue.datasets
+            else []
+        )
+
+
+def _script_problems(catalogue: Any, job: Job) -> Iterator[str]:
+    for name, value in job.given.items():
+        if f"--{name}" not in catalogue.script_flags and value != TRAIN_DEFAULTS[name]:
+            yield f"This checkout's train.py has no flag --{name}. Leave it out, or add --loop native."
 
 
 def _native_problems(job: Job) -> Iterator[str]:
@@ -84,13 +110,16 @@ def _check_test_envs(catalogue: Catalogue, args: Mapping[str, Any]) -> None:
 
 def _hparam_problems(catalogue: Catalogue, args: Mapping[str, Any], hparams: dict[str, Any]) -> Iterator[str]:
     recipe = catalogue.recipe(args["algorithm"])
-    for hparam in (*COMMON, *recipe.search_space()):
+    for hparam in (*COMMON, *DOMAINBEDS, *recipe.search_space()):
         if hparam.name in hparams and (problem := hparam.problem(hparams[hparam.name])):
             yield problem
     for name, default in catalogue.registry_hparams(args["algorithm"], args["dataset"], None).items():
         # "false" in quotes would count as true.
-        if isinstance(default, bool) and hparams[name] not in (True, False):
+        if isinstance(default, bool) and hparams[name] not in (True, False, *QUOTED_TRUE):
             yield f"The hyper-parameter {name} must be true or false, without quotes, not {hparams[name]!r}."
+        if type(default) in (int, float) and isinstance(hparams[name], str):
+            yield f"The hyper-parameter {name} must be a number, without quotes, not {hparams[name]!r}."
+    hparams = dict(catalogue.network_hparams(hparams))
     yield from backbone_problems(hparams)
     backbone = chosen_backbone(hparams)
     if catalogue.name == "standalone" and backbone is None:
@@ -99,6 +128,14 @@ def _hparam_problems(catalogue: Catalogue, args: Mapping[str, Any], hparams: dic
         backbone = "mlp"
     if recipe.base == "ConvRSC" and backbone == "mlp":
         yield 'ConvRSC masks convolutional maps, and the MLP has no convolutions. Use the backbone "cnn".'
+
+
+def quoted_switches(given: Mapping[str, Any]) -> list[str]:
+    return [
+        f'{name} is the text "{value}", which counts as true. Write it without quotes: "False" would count as true too.'
+        for name, value in given.items()
+        if value in QUOTED_TRUE
+    ]
 
 
 def unknown_hparams(catalogue: Catalogue, given: Mapping[str, Any], pairs: list[tuple[str, str]]) -> list[str]:

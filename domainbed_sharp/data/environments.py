@@ -37,6 +37,10 @@ class Environments:
     def environment_names(cls, root: str | None) -> list[str]:
         return list(cls.ENVIRONMENTS)
 
+    @classmethod
+    def check(cls, root: str | None, output_dir: str | None) -> None:
+        """Refuse what is wrong with the files."""
+
     def __getitem__(self, index: int) -> Any:
         return self.datasets[index]
 

@@ -52,8 +52,7 @@ def _key(spec: str, env: Any) -> Iterator[Any]:
     if samples := file_samples(env):
         yield getattr(env, "transform", None)
         for path, label in samples:
-            place, *stamp = file_stamp(path)
-            yield (place, label, *stamp)
+            yield os.path.realpath(path), label, *file_stamp(path)[1:]
     else:
         for x, y, _ in Split(env).in_order(EVAL_BATCH, seed=0):
             yield x.numpy().tobytes() + y.numpy().tobytes()

@@ -1,7 +1,8 @@
 """A user's own images, in a domain/class/image tree."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+import mimetypes
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,41 +10,22 @@ from PIL import Image
 from torch import Tensor
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
+from domainbed_sharp.data import reader
 from domainbed_sharp.data.environments import Environments, n_cores
 from domainbed_sharp.data.transforms import SIDE, standard_transform
-from domainbed_sharp.errors import UserError, refuse
+from domainbed_sharp.data.trees import Tree
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records import revisions, warnings
 
 LAYOUT = "DATA_DIR/<domain>/<class>/<image>, with at least two domains and two classes"
 
 
-def _visible_folders(path: Path) -> list[Path]:
-    return sorted(p for p in path.iterdir() if p.is_dir() and not _hidden(p.name))
-
-
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _images(folder: Path) -> Iterator[str]:
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not _hidden(name))
-        for name in sorted(names):
-            if not _hidden(name) and name.lower().endswith(IMG_EXTENSIONS):
-                yield os.path.join(parent, name)
-
-
-def read_picture(path: str | Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return image.convert("RGB")
-    except OSError as error:
-        raise UserError(f"Cannot read the image {path} ({error}). Replace or remove it.") from None
-
-
 class Images:
-    def __init__(self, samples: list[tuple[str, int]], classes: list[str], augment: bool) -> None:
+    def __init__(
+        self, samples: list[tuple[str, int]], classes: list[str], augment: bool, loader: Callable[[str], Image.Image]
+    ) -> None:
         self.samples, self.classes = samples, classes
-        self.loader, self.transform = read_picture, standard_transform(augment)
+        self.loader, self.transform = loader, standard_transform(augment)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
@@ -60,34 +42,51 @@ class Folders(Environments):
     HPARAMS_LIKE = "PACS"
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
-        self.ENVIRONMENTS = self.environment_names(root)
+        tree, domains = _layout(root)
+        loader = reader.read_picture if tree.normalise else reader.read_as_first_released
+        self.ENVIRONMENTS = list(domains)
         self.N_WORKERS = min(8, n_cores())
         self.datasets = []
-        for env, domain in enumerate(self.ENVIRONMENTS):
-            classes = _visible_folders(Path(str(root), domain))
-            samples = [(path, label) for label, folder in enumerate(classes) for path in _images(folder)]
-            if not samples:
-                raise UserError(f"The domain {domain!r} in {root} has no images. Expected {LAYOUT}.")
+        for env, (domain, classes) in enumerate(domains.items()):
             augment = hparams["data_augmentation"] and env not in test_envs
-            self.datasets.append(Images(samples, [folder.name for folder in classes], augment))
+            self.datasets.append(Images(_samples(tree, domain, classes), list(classes), augment, loader))
         self.input_shape = (3, SIDE, SIDE)
         self.num_classes = len(classes)
+        if lost := [path for path in tree.skipped if (mimetypes.guess_type(path)[0] or "image").startswith("image")]:
+            cause = f"{len(lost)} files may be pictures, and are skipped for their extension: {warnings.listed(lost)}."
+            warnings.give("skipped_files", cause, "Convert them to PNG or JPEG, or move them away.")
 
     @classmethod
     def environment_names(cls, root: str | None) -> list[str]:
-        if root is None or not Path(root).is_dir():
-            raise UserError(f"Folders needs a --data_dir that exists (got {root}), laid out as {LAYOUT}.")
-        classes = {d.name: {c.name for c in _visible_folders(d)} for d in _visible_folders(Path(root))}
-        every = set().union(*classes.values())
-        if len(classes) < 2 or len(every) < 2:
-            raise UserError(f"{root} has {len(classes)} domains and {len(every)} classes. Expected {LAYOUT}.")
-        refuse(
-            (
-                f"The domain {domain!r} lacks {', '.join(map(repr, sorted(every - own)))}. "
-                "Rename a misspelt folder, or add an empty one for a class that the domain does not have."
-                for domain, own in classes.items()
-                if own != every
-            ),
-            f"The domains in {root} have different class folders, so their labels would disagree",
-        )
-        return list(classes)
+        return list(_layout(root)[1])
+
+    @classmethod
+    def check(cls, root: str | None, output_dir: str | None) -> None:
+        if root:
+            Tree(Path(root), ()).check_outside(output_dir)
+        tree, domains = _layout(root)
+        tree.check_readable([path for name, classes in domains.items() for path, _ in _samples(tree, name, classes)])
+        if tree.skipped:
+            print(f"Skipping {len(tree.skipped)} files in {root}: {warnings.listed(tree.skipped)}.", file=sys.stderr)
+
+
+def _layout(root: str | None) -> tuple[Tree, dict[str, dict[str, Path]]]:
+    if root is None or not Path(root).is_dir():
+        raise UserError(f"Folders needs a --data_dir that exists (got {root}), laid out as {LAYOUT}.")
+    latest = revisions.applies("reader")
+    tree = Tree(Path(root), reader.EXTENSIONS if latest else IMG_EXTENSIONS, normalise=latest)
+    domains = tree.classes()
+    every = set().union(*domains.values())
+    if len(domains) < 2 or len(every) < 2:
+        raise UserError(f"{root} has {len(domains)} domains and {len(every)} classes. Expected {LAYOUT}.")
+    tree.check_classes(domains, "Rename a misspelt folder, or add an empty one for a class that the domain lacks.")
+    return tree, domains
+
+
+def _samples(tree: Tree, domain: str, classes: dict[str, Path]) -> list[tuple[str, int]]:
+    samples = [(path, label) for label, folder in enumerate(classes.values()) for path in tree.pictures(folder)]
+    if not samples:
+        raise UserError(f"The domain {domain!r} in {tree.root} has no images. Expected {LAYOUT}.")
+    home = next(iter(classes.values())).parent
+    tree.skipped += sorted(str(path) for path in home.glob("[!.]*") if path.is_file())  # outside any class
+    return samples

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from domainbed_sharp.data.environments import n_cores
 from domainbed_sharp.data.fingerprints import contents_print
+from domainbed_sharp.data.reader import UNREADABLE, unreadable
 from domainbed_sharp.errors import UserError, describe
 from domainbed_sharp.records import files, locks, warnings
 from domainbed_sharp.records.cache import cache_folder, digest, label_entry
@@ -46,8 +47,8 @@ class Decoder:
         path = self.samples[row][0]
         try:
             picture = self.read(path)
-        except (OSError, Image.DecompressionBombError) as error:
-            raise UserError(f"Cannot read the image {path} ({error}). Replace or remove it.") from None
+        except UNREADABLE as error:
+            raise error if isinstance(error, UserError) else unreadable(path, error) from None
         return picture.size, np.asarray(picture.resize((self.side, self.side), Image.Resampling.BILINEAR))
 
 

@@ -16,7 +16,7 @@ from domainbed_sharp.data import augmentation, placement
 from domainbed_sharp.data.environments import n_cores
 from domainbed_sharp.data.folders import Images
 from domainbed_sharp.data.picture_cache import CHUNK, Decoder, cached
-from domainbed_sharp.data.transforms import normalised, recognised
+from domainbed_sharp.data.transforms import is_augmenting, is_standard, normalised
 
 AHEAD = 2  # batches that each stream prepares while the network works
 
@@ -30,13 +30,13 @@ def has_standard_pictures(environment: Any) -> bool:
     """Whether we can make the very batches that it would. A fork's own reader or transform is left to itself."""
     plain = type(environment) is ImageFolder and environment.loader is default_loader
     known = type(environment) is Images or (plain and environment.target_transform is None)
-    return known and recognised(environment.transform) is not None
+    return known and is_standard(environment.transform)
 
 
 def pictures_of(environment: Any, device: str) -> "Pictures":
     """One for all the splits of an environment."""
     kinds = _opened.setdefault(environment, {})
-    _, side = recognised(environment.transform) or (False, 0)
+    side = environment.transform.transforms[0].size[0]
     if (side, device) not in kinds:
         kinds[side, device] = Pictures(Decoder(environment.samples, environment.loader, side), device)
     return kinds[side, device]
@@ -52,7 +52,8 @@ class Pictures:
             self._sizes = np.array(self._records["size"])
             self._resident = _resident(key, self._records["pixels"], device)
 
-    def batches(self, requests: Iterable[Request], augment: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, requests: Iterable[Request], transform: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        augment, last = is_augmenting(transform), transform.transforms[-1]
         prepare = self._from_device if self._resident is not None else self._from_file
         work = ((seed, rows.numpy(), augment) for seed, rows in requests)
         # The device needs no help to keep ahead where it holds the pictures itself.
@@ -66,7 +67,7 @@ class Pictures:
             x = x.permute(0, 3, 1, 2)
             if drawn is not None:
                 x = augmentation.augment_batch(x, placement.sent(torch.from_numpy(drawn), self._device))
-            yield normalised(x), placement.sent(self._labels[chosen], self._device)
+            yield normalised(x, last.mean, last.std), placement.sent(self._labels[chosen], self._device)
 
     def _from_device(self, seed: int, rows: NDArray, augment: bool) -> tuple:
         return rows, None, augmentation.draw(self._sizes[rows], seed) if augment else None

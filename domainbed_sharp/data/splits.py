@@ -1,5 +1,6 @@
 """Batches of a split. Tensors are indexed directly, photographs come from the cache, and the rest get few workers."""
 
+import copy
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -9,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
+from torchvision.datasets import ImageFolder
 
 from domainbed_sharp.data import pictures, placement
 from domainbed_sharp.data.environments import is_in_memory, n_cores
-from domainbed_sharp.data.transforms import recognised
 from domainbed_sharp.records.execution import SEEDED_BY_STEP, Execution
 from domainbed_sharp.records.job import seed_hash
 from domainbed_sharp.state.isolation import forked_generators
@@ -40,7 +41,7 @@ class Split:
     """Fetches batches of `examples` by position, without drawing on the global generators."""
 
     def __init__(self, examples: Any, workers: int = 0, execution: Execution | None = None) -> None:
-        self.examples = examples
+        self.examples, self._execution = examples, execution
         self._environment, self._rows = _whole(examples)
         self.in_memory = is_in_memory(self._environment)
         self._gathered: Batch | None = None
@@ -61,13 +62,19 @@ class Split:
     def __len__(self) -> int:
         return len(self.examples)
 
+    def with_transform(self, transform: Any) -> "Split":
+        environment = copy.copy(self._environment)
+        environment.transform = transform
+        return Split(Subset(environment, self._rows.tolist()), self._workers, self._execution)
+
     def _fetch(self, positions: Iterable[Tensor], seed: int, start: int = 0) -> Iterator[Batch]:
         """A batch for each of `positions`, from the one numbered `start`."""
         numbered = islice(enumerate(positions), start, None)
         if self.cached:
-            augment, _ = recognised(self._environment.transform) or (False, 0)
             wanted_rows = ((seed_hash(seed, number), self._rows[wanted]) for number, wanted in numbered)
-            return pictures.pictures_of(self._environment, self._device).batches(wanted_rows, augment)
+            return pictures.pictures_of(self._environment, self._device).batches(
+                wanted_rows, self._environment.transform
+            )
         if self.in_memory and (resident := self._resident):
             places = (placement.sent(wanted, self._device) for _, wanted in numbered)
             return ((resident[0].index_select(0, rows), resident[1].index_select(0, rows)) for rows in places)
@@ -117,7 +124,7 @@ class Split:
         return self._fetch(draws(), seed + 1, start)
 
     def labels(self) -> Tensor:
-        if self.cached:
+        if self.cached or (type(self._environment) is ImageFolder and self._environment.target_transform is None):
             return torch.tensor([label for _, label in self._environment.samples])[self._rows]
         return torch.cat([y for _, y, _ in self.in_order(EVAL_BATCH, seed=0)]).cpu()
 

@@ -1,6 +1,7 @@
-"""DomainBed's two transforms for photographs: making them, recognising them, and changing their size."""
+"""DomainBed's two transforms for photographs: making them, recognising them, and fitting them to a network."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,42 +29,64 @@ def standard_transform(augment: bool, side: int = SIDE) -> Any:
     return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
 
 
-def recognised(transform: Any) -> tuple[bool, int] | None:
-    """(augment, side) if `standard_transform` makes just this transform. Any edit of a fork's gives None."""
+def is_standard(transform: Any) -> bool:
+    """Whether `standard_transform` makes it, up to its size and its normalisation. No other edit of a fork's does."""
 
-    def settings(pipeline: Any) -> list:
-        return [(type(step), getattr(step, "__dict__", None)) for step in pipeline.transforms]
+    def settings(steps: list) -> str:
+        return repr([(type(step), getattr(step, "__dict__", None)) for step in steps])
 
     if type(transform) is not transforms.Compose or not transform.transforms:
-        return None
+        return False
+    *steps, last = transform.transforms
     size = getattr(transform.transforms[0], "size", None)
-    side = size[0] if isinstance(size, tuple) else SIDE
-    for augment in (False, True):
-        if repr(settings(transform)) == repr(settings(standard_transform(augment, side))):
-            return augment, side
-    return None
+    usual = standard_transform(is_augmenting(transform), size[0] if isinstance(size, tuple) else SIDE).transforms[:-1]
+    return (
+        settings(steps) == settings(usual)
+        and type(last) is transforms.Normalize
+        and len(last.mean) == len(last.std) == 3
+    )
 
 
-def normalised(pixels: Tensor) -> Tensor:
+def is_augmenting(transform: Any) -> bool:
+    """Of a standard transform."""
+    return isinstance(transform.transforms[0], transforms.RandomResizedCrop)
+
+
+def normalised(pixels: Tensor, means: Sequence[float] = MEAN, stds: Sequence[float] = STD) -> Tensor:
     """n × 3 × side × side levels from 0 to 255, as ToTensor and Normalize give them, to the bit."""
     x = pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(255)
-    for channel, mean, std in zip(x.unbind(1), MEAN, STD, strict=True):
+    for channel, mean, std in zip(x.unbind(1), means, stds, strict=True):
         channel.sub_(mean).div_(std)
     return x
+
+
+def _pipelines(dataset: Any) -> list[list]:
+    """The steps of each environment's transform, to be edited; or none, if one has no torchvision transform."""
+    environments = [dataset[env] for env in range(len(dataset))]
+    if not all(isinstance(getattr(each, "transform", None), transforms.Compose) for each in environments):
+        return []
+    for each in environments:
+        each.transform = copy.deepcopy(each.transform)  # which several may share
+    return [each.transform.transforms for each in environments]
+
+
+def imagenet_steps(dataset: Any) -> list[Any]:
+    """The steps that normalise as for ImageNet. A fork that normalises otherwise has made its own choice."""
+    steps = [step for pipeline in _pipelines(dataset) for step in pipeline if isinstance(step, transforms.Normalize)]
+    return [step for step in steps if (list(step.mean), list(step.std)) == (MEAN, STD)]
 
 
 def resize_dataset(dataset: Any, side: int) -> None:
     """For `image_size`: scale each step that sets a size. The rest of a fork's transform stays as it is."""
     shape = tuple(dataset.input_shape)
     wanted = (shape[0], side, side)
-    for env in range(len(dataset)) if shape != wanted else ():
-        pictures = dataset[env]
-        if len(shape) == 3 and isinstance(getattr(pictures, "transform", None), transforms.Compose):
-            pictures.transform = copy.deepcopy(pictures.transform)
-            for step in (step for step in pictures.transform.transforms if isinstance(step, _SIZED)):
-                sizes = [step.size] if isinstance(step.size, int) else step.size
-                scaled = tuple(round(size * side / shape[-1]) for size in sizes)
-                step.size = scaled if len(scaled) == 2 else scaled[0]
+    if shape == wanted:
+        return
+    for step in (step for pipeline in _pipelines(dataset) for step in pipeline if isinstance(step, _SIZED)):
+        sizes = [step.size] if isinstance(step.size, int) else step.size
+        scaled = tuple(round(size * side / shape[-1]) for size in sizes)
+        step.size = scaled if len(scaled) == 2 else scaled[0]
+    for pictures in (dataset[env] for env in range(len(dataset))):
         with forked_generators():
             if len(pictures) and tuple(pictures[0][0].shape) != wanted:
                 raise UserError(

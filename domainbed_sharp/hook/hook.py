@@ -60,36 +60,38 @@ class Hook:
         state.error = state.error or current.evaluation.failure
         with self._guarded():
             best = state.best
-            if best is None or current.evaluation.validation_accuracy() > best.evaluation.validation_accuracy():
+            better = best is None or current.evaluation.validation_accuracy() > best.evaluation.validation_accuracy()
+            if better or self.run.settings.measures:
                 current.weights = weights.copy_state(self.run.algorithm)
-                state.best = current
-            # Only the last step's readouts are needed again, and they can be large.
-            state.last = current if step >= self.run.n_steps - 1 else None
+            # Any checkpoint may turn out to be the last, since a fork may stop early.
+            state.best, state.last = current if better else best, current
             rows = current.evaluation.rows(step)
             self._folder.append(self._folder.rows_file("sharpness"), rows)
         return rows
 
     def save_best(self) -> int | None:
         """Write model_best.pkl, and return its step."""
-        best = self.state.best
+        best, folder = self.state.best, self._folder
         with self._guarded():
             if best and not self.run.args["skip_model_save"]:
                 saved = self.run.model_file(best.weights) | {"model_step": best.step}
-                weights.write_model_file(self._folder.best_model, saved)
+                weights.write_model_file(
+                    folder.best_model if self.run.execution.loop == "native" else folder.vacant_best_model(), saved
+                )
         return best.step if best else None
 
     def measure(self) -> list[Row]:
         """Add the requested measures and the bounds, at the last and the best step. Returns the last's bounds."""
-        run, best, last, count = self.run, self.state.best, self.state.last, self.state.n_checkpoints
+        run, best, last = self.run, self.state.best, self.state.last
+        # A run that stopped early chose where to stop, among all the checkpoints that it could have had.
+        count = max(self.state.n_checkpoints, run.planned_checkpoints if last and last.step < run.n_steps - 1 else 0)
         with self._guarded():
-            if last is None:
-                raise RuntimeError(f"The train loop did not evaluate its last step, {run.n_steps - 1}.")
             failures: list[str] = []
-            rows = [final_rows(run, last.evaluation, last.step, count, failures)]
-            if best and best is not last:
-                if run.settings.measures:
-                    weights.load_state(predictor_of(run.algorithm), best.weights)
-                rows.append(final_rows(run, best.evaluation, best.step, count, failures))
+            rows = []
+            for each in [last] if best is last else [last, best]:
+                assert each is not None
+                with weights.loaded(predictor_of(run.algorithm), each.weights if run.settings.measures else None):
+                    rows.append(final_rows(run, each.evaluation, each.step, count, failures))
             store(self._folder, rows)
             self.state.error = self.state.error or "; ".join(failures) or None
             return rows[0][1]

@@ -1,25 +1,21 @@
 """The opt-in measures, which take passes of their own over a sample of each environment."""
 
 import math
-from collections.abc import Mapping
 from functools import cache
-
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from domainbed_sharp.algorithms.composite import predictor_of
 from domainbed_sharp.errors import noted_failure
 from domainbed_sharp.hook.run import Run
 from domainbed_sharp.measures import MEASURES
-from domainbed_sharp.measures.measure import Predictor, matching_parameters, mean_loss, used_parameters
-from domainbed_sharp.records.files import Row
-from domainbed_sharp.state.isolation import (
-    evaluating,
-    forked_generators,
-    preserved_weights,
-    uncompiled,
-    without_autocast,
+from domainbed_sharp.measures.measure import (
+    Predictor,
+    columns_of,
+    matching_parameters,
+    mean_loss,
+    measuring,
+    used_parameters,
 )
+from domainbed_sharp.records.files import Row
 
 
 def requested_measures(run: Run, env: int, failures: list[str]) -> Row:
@@ -35,8 +31,7 @@ def requested_measures(run: Run, env: int, failures: list[str]) -> Row:
     sample = run.splits[env, "in"].in_order(run.eval_batch_size, seed, settings.measure_samples)
     batches = [(x.to(run.device), y.to(run.device)) for x, y, _ in sample]
     columns: Row = {}
-    # The fused attention kernels have no second derivative.
-    with evaluating(algorithm), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), uncompiled(), without_autocast():
+    with measuring(algorithm):
         if not math.isfinite(mean_loss(model, batches)):
             diverged = {"reason": "The model diverged: its loss is not finite.", "diverged": True}
             return dict.fromkeys(settings.measures) | diverged
@@ -46,10 +41,7 @@ def requested_measures(run: Run, env: int, failures: list[str]) -> Row:
         for name in settings.measures:
             columns |= {name: None, f"{name}_n": sum(len(y) for _, y in batches)}
             try:
-                with forked_generators(seed), preserved_weights(params()):
-                    result = MEASURES[name]()(model, params(), batches)
-                parts = result if isinstance(result, Mapping) else {"value": result}
-                columns |= {name if part == "value" else f"{name}_{part}": float(v) for part, v in parts.items()}
+                columns |= columns_of(name, MEASURES[name](), model, params(), batches, seed)
                 if not math.isfinite(columns[name]):
                     columns["reason"] = f"{name} is not finite."
             except Exception as error:

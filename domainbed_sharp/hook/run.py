@@ -1,5 +1,6 @@
 """What a train loop tells the hook about a run."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from domainbed_sharp.algorithms.composite import predictor_of
 from domainbed_sharp.algorithms.interface import SourceDomains
 from domainbed_sharp.algorithms.recipe import Recipe
 from domainbed_sharp.data.splits import EVAL_BATCH, Split, large_batch
+from domainbed_sharp.records import revisions
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.state.isolation import evaluating, forked_generators, preserved_buffers
@@ -42,6 +44,10 @@ class Run:
     def source_envs(self) -> list[int]:
         return [env for env, split in self.splits if split == "in" and env not in self.targets]
 
+    @property
+    def planned_checkpoints(self) -> int:
+        return 1 + math.ceil((self.n_steps - 1) / (self.args["checkpoint_freq"] or self.dataset.CHECKPOINT_FREQ))
+
     def evaluated_size(self, key: Key, step: int) -> int:
         """How many of a split's examples are evaluated. No selection rule reads a source's in-split."""
         sampled = key[1] == "in" and key[0] not in self.targets and step < self.n_steps - 1
@@ -57,13 +63,23 @@ class Run:
     def sources(self) -> SourceDomains:
         return SourceDomains(
             train=[self.splits[env, "in"] for env in self.source_envs],
-            validation=[self.splits[env, "out"] for env in self.source_envs],
+            validation=[self._validation(env) for env in self.source_envs],
             n_steps=self.n_steps,
             batch_size=self.hparams["batch_size"],
             eval_batch_size=self.eval_batch_size,
             seed=self.args["seed"],
             device=self.device,
+            balanced=bool(
+                self.recipe.averager and self.hparams.get("class_balanced") and revisions.applies("batch_norm")
+            ),
         )
+
+    def _validation(self, env: int) -> Split:
+        """SWAD's authors validate without augmentation. A target is never augmented, so its transform serves."""
+        split, plain = self.splits[env, "out"], getattr(self.dataset[self.targets[0]], "transform", None)
+        augmented = plain is not None and repr(getattr(self.dataset[env], "transform", plain)) != repr(plain)
+        validates = self.recipe.averager not in (None, "SWA")
+        return split.with_transform(plain) if augmented and validates and revisions.applies("validation") else split
 
     @property
     def eval_batch_size(self) -> int:

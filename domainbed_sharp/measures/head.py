@@ -1,5 +1,6 @@
-"""Finding a classifier's last layer: the `nn.Linear` whose output is what it predicts."""
+"""Finding a classifier's last layer: the linear layer whose output, perhaps scaled, is what it predicts."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,14 +15,26 @@ from domainbed_sharp.state.isolation import uncompiled
 class NoHead(UserError):
     """The predictions are not the output of one linear layer."""
 
-    def __init__(self, cause: str = "its predictions are not the output of an nn.Linear") -> None:
+    def __init__(
+        self, cause: str = "its predictions are not the output of an nn.Linear or of a 1 × 1 convolution"
+    ) -> None:
         super().__init__(f"The model has no linear head: {cause}. Last-layer sharpness needs one.")
 
 
 class HeadPass(NamedTuple):
-    head: nn.Linear
+    head: Any  # an nn.Linear, or a 1 × 1 convolution
     features: Tensor  # n × m
     logits: Tensor  # n × C
+    scale: float = 1.0  # by which the model multiplies the head's output, as with a temperature
+
+    @property
+    def weight(self) -> Tensor:
+        weight = self.head.weight.flatten(1)
+        return weight if self.scale == 1 else self.scale * weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.head.bias is None else self.scale * self.head.bias
 
 
 class HeadTap:
@@ -31,16 +44,16 @@ class HeadTap:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._watched = [module for module in model.modules() if isinstance(module, nn.Linear)]
-        self._verified = False
+        self._watched = [module for module in model.modules() if _is_linear(module)]
+        self._scale: float | None = None
 
     def __call__(self, predict: Callable[[], Any]) -> tuple[Any, HeadPass | NoHead]:
         calls: list[nn.Module] = []
-        passes: dict[nn.Linear, tuple[Tensor, Tensor, int]] = {}
+        passes: dict[nn.Module, tuple[Tensor, Tensor, int]] = {}
 
         def catch(module: Any, args: tuple, kwargs: dict, output: Tensor) -> None:
             calls.append(module)
-            if output.ndim >= 2 and output.numel() == output.shape[0] * output.shape[-1]:
+            if isinstance(module, nn.Conv2d) or (output.ndim >= 2 and output.numel() == len(output) * output.shape[-1]):
                 features = args[0] if args else next(iter(kwargs.values()))
                 # A later in-place change of the logits shows in their version, which inference tensors lack.
                 passes[module] = (
@@ -56,19 +69,46 @@ class HeadTap:
                 handle.remove()
         scores = logits_of(prediction)
         for head, (features, logits, version) in reversed(passes.items()):
-            if (version < 0 or version == logits._version) and (
-                scores is logits or _predicts(logits.flatten(1), scores)
-            ):
-                found = HeadPass(head, features.flatten(1), logits.flatten(1))
+            if version >= 0 and version != logits._version:
+                continue
+            if isinstance(head, nn.Conv2d):
+                if not isinstance(scores, Tensor) or logits.ndim != 4 or scores.numel() != logits.shape[:2].numel():
+                    continue
+                features, logits = features.mean((2, 3)), logits.mean((2, 3))  # pooling commutes with it
+            logits = logits if scores is logits and logits.ndim == 2 else logits.flatten(1)
+            if scale := 1.0 if scores is logits or _predicts(logits, scores) else _scale(logits, scores):
+                found = HeadPass(head, features.flatten(1), logits if scale == 1 else scale * logits, scale)
                 break
         else:
             return prediction, NoHead()
         if calls.count(head) > 1:
             return prediction, NoHead("its last layer is applied more than once")
-        if not self._verified and not _is_affine(found):
+        if self._scale is not None and not math.isclose(scale, self._scale, rel_tol=1e-3):
+            return prediction, NoHead("it scales its last layer's output differently for each batch")
+        if self._scale is None and not _is_affine(found):
             return prediction, NoHead("its last layer does more than multiply and add")
-        self._watched, self._verified = [head], True
+        self._watched, self._scale = [head], scale
         return prediction, found
+
+
+def _is_linear(module: nn.Module) -> bool:
+    pointwise = isinstance(module, nn.Conv2d) and (module.kernel_size, module.stride, module.groups) == (
+        (1, 1),
+        (1, 1),
+        1,
+    )
+    return isinstance(module, nn.Linear) or (pointwise and module.padding in ((0, 0), "same", "valid"))
+
+
+@torch.no_grad()
+def _scale(logits: Tensor, scores: Any) -> float | None:
+    """The positive c for which the scores are c times the logits, if there is one."""
+    if not isinstance(scores, Tensor) or scores.numel() != logits.numel() or not scores.is_floating_point():
+        return None
+    z, s = logits.double().flatten(), scores.double().flatten().to(logits.device)
+    c = (z @ s / (z @ z)).item()
+    rounding = 8 * max(torch.finfo(logits.dtype).eps, torch.finfo(scores.dtype).eps)
+    return c if c > 0 and len(z) > 1 and (c * z - s).norm() <= rounding * s.norm() else None
 
 
 def logits_of(prediction: Any) -> Any:
@@ -105,7 +145,7 @@ def _predicts(logits: Tensor, scores: Any) -> bool:
 
 @torch.no_grad()
 def _is_affine(found: HeadPass) -> bool:
-    if type(found.head).forward is nn.Linear.forward:
+    if type(found.head).forward in (nn.Linear.forward, nn.Conv2d.forward):
         return True
-    expected = F.linear(found.features.to(found.head.weight), found.head.weight, found.head.bias)
+    expected = F.linear(found.features.to(found.weight), found.weight, found.bias)
     return torch.allclose(expected.to(found.logits), found.logits, rtol=1e-3, atol=1e-5, equal_nan=True)

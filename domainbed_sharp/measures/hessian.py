@@ -1,17 +1,33 @@
-"""The Hessian of the mean cross-entropy in the whole network, through curvlinops."""
+"""The Hessian of the mean cross-entropy in the whole network.
 
-from typing import Any
+Its products are taken by differentiating twice in reverse mode, on the model as it is. Functional calls lose the
+weights of a layer that has two names, as all of DomainBed's have, and forward mode lacks GroupNorm.
+"""
+
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from domainbed_sharp.measures.measure import Batches, Measure, with_stderr
+from domainbed_sharp.state.isolation import forked_generators
 
 
-def _hessian(model: nn.Module, params: list[nn.Parameter], batches: Batches) -> Any:
-    from curvlinops import HessianLinearOperator  # takes seconds, and most runs do without it
+def _flat(tensors: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
-    return HessianLinearOperator(model, nn.CrossEntropyLoss(), params, batches, check_deterministic=False)
+
+def _products(model: nn.Module, params: list[nn.Parameter], batches: Batches) -> Iterator[Callable[[Tensor], Tensor]]:
+    """For each batch in turn, v ↦ its share of Hv."""
+    total = sum(len(y) for _, y in batches)
+    for x, y in batches:
+        loss = F.cross_entropy(model(x), y, reduction="sum") / total
+        slope = _flat(torch.autograd.grad(loss, params, create_graph=True, materialize_grads=True))
+        yield lambda v, slope=slope: _flat(  # type: ignore[misc]
+            torch.autograd.grad(slope, params, v.to(slope), retain_graph=True, materialize_grads=True)
+        ).to(v)
 
 
 class HessianTrace(Measure):
@@ -20,20 +36,32 @@ class HessianTrace(Measure):
     probes = 50
 
     def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> dict[str, float]:
-        from curvlinops import hutchinson_trace
-
-        hessian = _hessian(model, params, batches)
-        return with_stderr([float(hutchinson_trace(hessian, 1)) for _ in range(self.probes)])
+        size, draws = sum(p.numel() for p in params), [0.0] * self.probes
+        for product in _products(model, params, batches):
+            with forked_generators():  # so that every batch meets the same vectors
+                for probe in range(self.probes):
+                    v = params[0].new_empty(size).bernoulli_(0.5).mul_(2).sub_(1)
+                    draws[probe] += (v * product(v)).sum().item()
+        return with_stderr(draws)
 
 
 class HessianTopEigenvalue(Measure):
     """Largest eigenvalue of the network's Hessian, by Lanczos iteration to a relative 0.001."""
 
-    def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> float:
-        from scipy.sparse.linalg import eigsh
+    tolerance = 1e-3
 
-        hessian = _hessian(model, params, batches).to_scipy()
-        start = torch.randn(hessian.shape[0]).numpy().astype(hessian.dtype)
-        if not (hessian @ start).any():
-            return 0.0
-        return float(eigsh(hessian, k=1, which="LA", v0=start, tol=1e-3, return_eigenvectors=False)[0])
+    def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> float:
+        from scipy.sparse.linalg import LinearOperator, eigsh
+
+        def multiply(vector: NDArray) -> NDArray:
+            v = torch.tensor(vector.ravel())
+            return sum((product(v) for product in _products(model, params, batches)), torch.zeros_like(v)).numpy()
+
+        start = (
+            torch.randn(sum(p.numel() for p in params)).to(torch.promote_types(params[0].dtype, torch.float32)).numpy()
+        )
+        first = multiply(start)
+        if len(start) == 1 or not first.any():
+            return float(first[0] / start[0])
+        hessian = LinearOperator((len(start),) * 2, multiply, dtype=start.dtype)
+        return float(eigsh(hessian, k=1, which="LA", v0=start, tol=self.tolerance, return_eigenvectors=False)[0])

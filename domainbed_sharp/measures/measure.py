@@ -1,15 +1,27 @@
 """The interface of a measure that takes passes of its own, after training."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.measures.head import as_logits, logits_of
+from domainbed_sharp.state.isolation import (
+    evaluating,
+    forked_generators,
+    preserved_buffers,
+    preserved_weights,
+    uncompiled,
+    without_autocast,
+)
 
 Batches = list[tuple[Tensor, Tensor]]
 
@@ -34,16 +46,46 @@ class Predictor(nn.Module):
         self.algorithm: Any = algorithm
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.random.fork_rng(devices=[x.device] if x.is_cuda else []):
+        cuda = [p.device for p in islice(self.parameters(), 1) if p.is_cuda]
+        with torch.random.fork_rng(devices=cuda):
             torch.default_generator.manual_seed(0)
-            if x.is_cuda:
+            if cuda:
                 torch.cuda.manual_seed(0)
-            return as_logits(logits_of(self.algorithm.predict(x)))
+            logits = as_logits(logits_of(self.algorithm.predict(x)).unsqueeze(-1))
+        return F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits  # one logit z is the two logits (0, z)
+
+
+@contextmanager
+def measuring(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode in float32, with kernels that have a second derivative, and no trace left."""
+    with (
+        forked_generators(),
+        evaluating(model),
+        preserved_buffers(model),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        uncompiled(),
+        without_autocast(),
+    ):
+        yield
+
+
+def columns_of(
+    name: str, measure: Measure, model: nn.Module, params: list[nn.Parameter], batches: Batches, seed: int
+) -> dict[str, float]:
+    """NAME, and NAME_stderr or the like."""
+    with forked_generators(seed), preserved_weights(params):
+        result = measure(model, params, batches)
+    parts = result if isinstance(result, Mapping) else {"value": result}
+    return {name if part == "value" else f"{name}_{part}": float(value) for part, value in parts.items()}
 
 
 def matching_parameters(algorithm: nn.Module, patterns: tuple[str, ...]) -> list[nn.Parameter]:
     """The trainable parameters that have a name like one of `patterns`; all of them if there is none."""
     named = [(n, p) for n, p in algorithm.named_parameters(remove_duplicate=False) if p.requires_grad]
+    if patterns and not named:
+        raise UserError("The model has no trainable parameter to measure.")
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name, _ in named):
             raise UserError(

@@ -76,8 +76,8 @@ class Readout:
     def add(self, found: HeadPass, x: Tensor, labels: Tensor, positions: NDArray) -> None:
         """`positions` are the examples' indices in the split."""
         if not self._sums and not self._pending:
-            self.weight = found.head.weight.detach().cpu().clone()
-            bias = found.head.bias
+            self.weight = found.weight.detach().cpu().clone()
+            bias = found.bias
             self.bias = np.zeros(len(self.weight)) if bias is None else bias.detach().double().cpu().numpy()
         # Contiguous, so that a transformer's class token does not keep all the other tokens alive.
         self._add([found.features.contiguous(), found.logits, labels], x, positions)

@@ -29,7 +29,7 @@ def digest(parts: Iterable[Any]) -> str:
 def file_stamp(path: str) -> tuple[str, int, int, int]:
     """Changes whenever the file does, and costs no reading."""
     status = os.stat(path)
-    return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def label_entry(path: Path, samples: Sequence[tuple[str, int]] | None, detail: str) -> None:

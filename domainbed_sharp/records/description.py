@@ -58,6 +58,7 @@ class Description:
     revisions: dict[str, int] = field(default_factory=dict)  # of our algorithms and readers; 1 where absent
     versions: dict[str, str] = field(default_factory=dict)
     progress: Progress | None = None
+    averager: dict[str, Any] = field(default_factory=dict)
     tracker_id: str | None = None
     warnings: tuple[WarningRecord, ...] = ()
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Final, Literal, NamedTuple
 
 from msgspec import Meta
 
+from domainbed_sharp.records import revisions
 from domainbed_sharp.records.schema import Count, Switch
 
 ENGINES = ("domainbed", "standalone")
@@ -32,6 +33,7 @@ class Execution:
     precision: Annotated[Literal["fp32", "bf16"], Meta(description='"fp32" or "bf16"')] = "fp32"
     compile: Switch = False
     eval_samples: Count | None = None
+    revision: Annotated[Literal[1, 2], Meta(description="1 or 2")] | None = None
     shared_start: Annotated[Literal["random"], Meta(description='"random"')] | None = None
     device: str | None = None
     in_memory: bool | None = None  # whether the whole dataset is tensors
@@ -47,7 +49,9 @@ class Execution:
         """That of a run by plain DomainBed or by 0.1.0."""
         known: Any = engine
         then = cls(known, fast, "native" if engine == "standalone" else "script")
-        return replace(then, data_path=SEEDED_BY_WORKER if then.own_loaders else DOMAINBED_LOADERS)
+        return replace(
+            then, revision=revisions.FIRST, data_path=SEEDED_BY_WORKER if then.own_loaders else DOMAINBED_LOADERS
+        )
 
     @property
     def own_loaders(self) -> bool:
@@ -67,10 +71,17 @@ class Execution:
         return (self.data_path or SEEDED_BY_STEP) if self.own_loaders else DOMAINBED_LOADERS
 
     def following(self, earlier: "Execution | None") -> "Execution":
-        """On the data path of the `earlier` runs that it continues, unless another was asked for."""
+        """On the data path and the revision of the `earlier` runs that it continues, unless others were asked for."""
+        old: dict[str, Any] = {}
         if earlier and self.data_path is None and earlier.path_version == SEEDED_BY_WORKER and self.own_loaders:
-            return replace(self, data_path=SEEDED_BY_WORKER)
-        return self
+            old["data_path"] = SEEDED_BY_WORKER
+        if earlier and self.revision is None and earlier.revision == revisions.FIRST:
+            old["revision"] = revisions.FIRST
+        return replace(self, **old)
+
+    def settled(self) -> "Execution":
+        """With the versions that are in force spelt out, as a record needs them."""
+        return replace(self, data_path=self.path_version, revision=self.revision or revisions.LATEST)
 
     def flags(self) -> dict[str, Any]:
         changed = (name for name in FLAGS if name == "engine" or getattr(self, name) != getattr(Execution, name))
@@ -78,7 +89,7 @@ class Execution:
 
     def numerics(self) -> dict[str, Any]:
         """The settings that change the numbers. The loop and the device do not count."""
-        return {name: getattr(self, name) for name in FLAGS if name != "loop"} | {"data_path": self.path_version}
+        return {name: getattr(self.settled(), name) for name in FLAGS if name != "loop"}
 
     def differences(self, other: "Execution") -> list[str]:
         """The flags with which this was trained, where `other` would give different numbers."""

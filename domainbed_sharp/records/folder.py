@@ -25,7 +25,6 @@ def _file(name: str) -> "cached_property[Path]":
 class RunFolder:
     results = _file("results.jsonl")
     model = _file("model.pkl")
-    best_model = _file("model_best.pkl")
     done = _file("done")
     description = _file("run.json")
     state = _file("state.pt")
@@ -33,6 +32,18 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = path if isinstance(path, Path) else Path(path)
+
+    @property
+    def _best_models(self) -> tuple[Path, Path]:
+        return self.path / "model_best.pkl", self.path / "model_best_dbsharp.pkl"
+
+    @property
+    def best_model(self) -> Path:
+        return self._best_models[self._best_models[1].exists()]
+
+    def vacant_best_model(self) -> Path:
+        """Some forks' scripts write a model_best.pkl of their own, which is never replaced."""
+        return self._best_models[self._best_models[0].exists()]
 
     def rows_file(self, kind: Literal["sharpness", "bounds"], clean: bool = False) -> Path:
         """Values measured without augmentation live in files of their own, so that nothing mixes them."""
@@ -108,7 +119,7 @@ class RunFolder:
 
     def clear_attempt(self) -> None:
         """Remove what an unfinished run wrote, and nothing that a user put beside it."""
-        written = [self.results, self.model, self.best_model, self.path / "out.txt", self.path / "err.txt"]
+        written = [self.results, self.model, *self._best_models, self.path / "out.txt", self.path / "err.txt"]
         written += [self.rows_file("sharpness"), self.rows_file("bounds")]
         for path in [*written, *self.path.glob("model_step*.pkl")]:
             path.unlink(missing_ok=True)

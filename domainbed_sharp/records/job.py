@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,9 +140,12 @@ class Job:
     def folder(self) -> RunFolder:
         return RunFolder(self.args["output_dir"])
 
-    def script_flags(self) -> list[str]:
-        """The command line of DomainBed's train script."""
-        return [*flag_words(self.given), *self.fork_flags]
+    def script_flags(self, known: Collection[str] | None = None) -> list[str]:
+        """The command line of DomainBed's train script. A flag that is not `known` to it is left at its default."""
+        return [
+            *flag_words({k: v for k, v in self.given.items() if known is None or f"--{k}" in known}),
+            *self.fork_flags,
+        ]
 
     def flags(self) -> list[str]:
         """The command line of `dbsharp train`."""

@@ -38,6 +38,8 @@ def text(value: Any) -> str:
 
 @lru_cache(maxsize=2**16, typed=True)
 def _scalar_text(value: Any) -> str:
+    if value in ("True", "true"):  # as published commands spell a switch
+        value = True
     if isinstance(value, float):
         # A drawn value differs in its last digit between machines.
         value = int(value) if value.is_integer() else float(f"{value:.13g}")
@@ -88,6 +90,7 @@ class Knowledge:
         flags = [name for name in self._flags if name in TRAIN_DEFAULTS or execution.loop != "native"]
         found = {name: run.args.get(name) for name in flags if name not in ("steps", "checkpoint_freq")}
         found |= execution.numerics()
+        del found["revision"]  # of which only the corrections that applied count
         found |= {f"{name}_version": description.revisions.get(name, 1) for name in self._revised}
         if execution.in_memory and execution.own_loaders:
             found["data_path"] = SEEDED_BY_WORKER  # from which the later versions do not differ on such data

@@ -17,7 +17,7 @@ from domainbed_sharp.results.domainbed_names import CLASSES
 from domainbed_sharp.results.gathering import gather
 from domainbed_sharp.results.labels import LabelledRow
 from domainbed_sharp.results.rows import rows_of
-from domainbed_sharp.results.run_data import BoundValue, RunData
+from domainbed_sharp.results.run_data import BoundValue, RunData, is_index
 from domainbed_sharp.results.selection import select
 
 Directories = str | Path | Iterable[str | Path]
@@ -202,6 +202,7 @@ def _about(each: LabelledRow, run: RunData, settings: str, with_hparams: bool) -
         "n_test_envs": len(run.slot.test_envs),
         "source_env": np.nan if each.row.source is None else each.row.source,
         "finished": run.finished,
+        "_averaged_from": first if is_index(first := run.description.averager.get("first_step")) else 0,
         "_measure_settings": repr(hook and (hook.measure_samples, hook.measure_params)),
         **({f"hparam_{name}": _hashable(value) for name, value in run.hparams.items()} if with_hparams else {}),
     }

@@ -146,7 +146,10 @@ def _run(
     if not by_step:
         return None
     finished, steps = folder.done.exists(), sorted(by_step)
-    if finished and is_index(args["steps"]) and steps[-1] < args["steps"] - 1:
+    # A fork may stop early, and then our own count of its steps agrees with its records.
+    progress = description.progress
+    taken = progress.done if progress and progress.done <= progress.steps else args["steps"]
+    if finished and is_index(taken) and steps[-1] < taken - 1:
         warn(f"{folder.results} has no record of its last step, so step {steps[-1]} stands in for it.")
 
     kept = [by_step[step] for step in steps]

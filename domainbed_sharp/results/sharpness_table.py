@@ -91,11 +91,12 @@ def _read_carefully(path: Path, warn: Callable[[str], None]) -> tuple[tuple[str,
     rows = read_rows(path, warn)
     names = (name for name in dict.fromkeys(chain(*rows)) if name not in _Split.__struct_fields__)
     columns = tuple(name for name in names if name.isprintable() and not {*name} & {*'"\\'})
-    valid = []
+    valid: list[Any] = []
+    model: Any = _decoder(columns).type
     for row in rows:
         cleaned = {name: row[name] if is_number(row[name]) else None for name in columns if name in row}
         cleaned |= {name: row[name] for name in _Split.__struct_fields__ if name in row and name != "role"}
-        valid += filter(None, [fitting(cleaned, _decoder(columns).type)])
+        valid += filter(None, [fitting(cleaned, model)])
     if len(valid) < len(rows):
         warn(f"{path}: left out {len(rows) - len(valid)} rows without a valid step, env, n or split.")
     return columns, valid

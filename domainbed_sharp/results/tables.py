@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from string import ascii_lowercase
 
-from domainbed_sharp.records.warnings import Place, WarningRecord
+from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.document import Document, Section, Table, number
 from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.labels import AVERAGE
@@ -108,6 +108,13 @@ def _method_notes(results: Results, summaries: dict[str, Rows]) -> list[str]:
         "Cells are means over n trials. ± is DomainBed's standard error, the population standard deviation over "
         "the square root of n; one trial has none. Accuracy is that of the test environment's in-split."
     ]
+    for rule in summaries if results.checkpoints["_averaged_from"].any() else ():
+        chosen = results.selected(rule)
+        if len(early := chosen[chosen["step"] < chosen["_averaged_from"]]):
+            notes.append(
+                f"For {listed(early['algorithm'].unique())}, `{rule}` chose a checkpoint from before the averaging "
+                f"began in {len(early)} trials of a target. `last` and `oracle` always take the final average."
+            )
     if "regret" in metrics:
         notes.append("Regret is the best target accuracy of any checkpoint in the trial, minus the selected one's.")
     if metrics & set(results.measures):

@@ -1,4 +1,4 @@
-"""Say which DomainBed checkout was found, whether its seams fit, and whether it imports.
+"""Say which DomainBed checkout was found, and make tiny real runs to see whether it works.
 
 example:
   dbsharp doctor
@@ -8,6 +8,9 @@ import argparse
 
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.domainbed.checkout import SEAMS, find_checkout
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.execution import Execution
+from domainbed_sharp.records.job import Job
 
 
 def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -21,7 +24,18 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     catalogue = get_catalogue("domainbed")
 
     from domainbed_sharp.catalogues.catalogue import default_device
+    from domainbed_sharp.sweep.trial_run import what_fails
 
     versions = ", ".join(f"{name} {number}" for name, number in catalogue.provenance()["versions"].items())
     print(f"Imported {len(catalogue.bases)} algorithms and {len(catalogue.datasets)} datasets.")
     print(f"Versions: {versions}\nDevice: {default_device()}")
+    native = catalogue.default_loop(Job({}, Execution(fast=True))) == "native"
+    print(
+        f"With --fast it uses {'the native loop, which resumes' if native else 'its own train.py, which was edited'}."
+    )
+    for algorithm, fast in (("ERM", False), ("ERM+SAM+SWAD", True)):
+        failure = what_fails(catalogue, algorithm, fast)
+        print(f"A run of {algorithm}{' with --fast' * fast}: {'failed' if failure else 'ok'}", flush=True)
+        if failure:
+            raise UserError(failure)
+    print("ok: training, sharpness and bounds work on this checkout.")

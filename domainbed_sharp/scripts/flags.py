@@ -50,6 +50,9 @@ def add_execution(parser: argparse.ArgumentParser) -> None:
         "--data_path", type=int, choices=[1, 2], help="the version of our loaders; 1 repeats runs of release 0.1.0"
     )
     group.add_argument(
+        "--revision", type=int, choices=[1, 2], help="1 leaves out the corrections made since release 0.1.0"
+    )
+    group.add_argument(
         "--shared_start",
         choices=["random"],
         help="the runs of a dataset, target and trial share data and first weights",

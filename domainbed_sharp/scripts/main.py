@@ -14,7 +14,7 @@ from domainbed_sharp.errors import RunFailed, Stopped, UserError, describe, unkn
 COMMANDS = {
     "demo": "run a small real sweep on embedded data",
     "link": "remember where your DomainBed checkout is",
-    "doctor": "say which DomainBed was found, and whether its seams fit",
+    "doctor": "say which DomainBed was found, and try it on a tiny run",
     "train": "train one run and measure it",
     "sweep": "launch a sweep, or see how it stands",
     "measure": "measure runs that are already trained",

@@ -3,6 +3,8 @@
 import io
 import pickle
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +34,12 @@ def copy_state(model: nn.Module) -> dict[str, Tensor]:
 def load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
     """A strict load, but for what appears in training: Fish's inner network and GroupDRO's weights `q`."""
     own = model.state_dict()
+    if not state.keys() <= own.keys():  # a fork's script may have wrapped a part in DataParallel, or compiled it
+        state = {k if k in own else re.sub(r"(?<![^.])(module|_orig_mod)\.", "", k): v for k, v in state.items()}
     state = {k: v for k, v in state.items() if k in own or not k.startswith("network_inner.")}
+    state |= {k: v for k, v in own.items() if k not in state and k.startswith("network_inner.")}
     for path, buffer in model.named_buffers():
-        if path in state and not buffer.numel():
+        if path in state and not buffer.numel() * state[path].numel():
             owner, _, name = path.rpartition(".")
             assign_buffer(model.get_submodule(owner), name, state[path].to(buffer.device))
     try:
@@ -44,6 +49,19 @@ def load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
             f"The saved weights do not fit the model that is built now: {str(error)[:300]}\n"
             "Use the DomainBed checkout that trained them."
         ) from error
+
+
+@contextmanager
+def loaded(model: nn.Module, state: dict[str, Tensor] | None) -> Iterator[None]:
+    """Within the block the model has the weights `state`, if there are any."""
+    before = copy_state(model) if state else {}
+    if state:
+        load_state(model, state)
+    try:
+        yield
+    finally:
+        if before:
+            load_state(model, before)
 
 
 def write_model_file(path: Path, saved: dict[str, Any]) -> None:

@@ -4,11 +4,11 @@ import os
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.errors import UserError, refuse, unknown, warn
+from domainbed_sharp.records import revisions
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import Job
 from domainbed_sharp.records.locks import Busy
@@ -44,7 +44,9 @@ def plan(spec: Spec, flags: Spec, need_data: bool) -> tuple[Spec, list[Job]]:
     launcher = spec.setdefault("command_launcher", "local")
     if launcher not in LAUNCHERS and launcher not in catalogue.launchers():
         problems.append(unknown("launcher", launcher, [*LAUNCHERS, *catalogue.launchers()]))
-    jobs, found = expand(spec, catalogue, need_data and launcher in ("local", "multi_gpu"), strict)
+    # For other launchers the data may be on the nodes alone.
+    here = launcher in ("local", "multi_gpu") or (launcher != "dummy" and os.path.isdir(spec.get("data_dir", "")))
+    jobs, found = expand(spec, catalogue, need_data and here, strict)
     refuse(problems + found, "Cannot run this sweep")
     sweep = Sweep(spec["output_dir"])
     spec["existing"] = existing_runs(sweep)
@@ -59,7 +61,8 @@ def launch(spec: Spec, flags: Spec, confirmed: bool, strict: bool = False) -> in
     sweep, launcher = Sweep(spec["output_dir"]), spec["command_launcher"]
     catalogue: Any = get_catalogue(jobs[0].execution.engine)
     if spec.get("data_dir") and os.path.isdir(spec["data_dir"]):
-        preflight.check_same_data(jobs, spec["existing"], catalogue, sweep.root)
+        with revisions.under(jobs[0].execution.revision or revisions.LATEST):
+            preflight.check_same_data(jobs, spec["existing"], catalogue, sweep.root)
     states = sweep.states([job.folder for job in jobs])
     print(summary(states), *preflight.job_lines(jobs), sep="\n", file=sys.stderr)
     pending = {job.folder.path: state for job, state in zip(jobs, states, strict=True) if not state.queued}
@@ -124,7 +127,7 @@ def _register(sweep: Sweep, jobs: list[Job], aside: list[RunFolder]) -> None:
         execution = jobs[0].execution
         check_same_execution(manifest.executed, execution, sweep.root)
         manifest.engine, manifest.fast = execution.engine, execution.fast
-        manifest.execution = replace(execution, data_path=execution.path_version)
+        manifest.execution = execution.settled()
         manifest.data_dirs = list(dict.fromkeys([*manifest.data_dirs, jobs[0].args["data_dir"]]))
         for name in _surplus(sweep, manifest, jobs):
             del manifest.jobs[name]

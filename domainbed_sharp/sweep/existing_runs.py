@@ -65,7 +65,16 @@ def _fixed_defaults(catalogue: Catalogue, algorithm: str, dataset: str) -> dict[
 def continued(jobs: list[Job], sweep: Sweep, existing: list[Existing], catalogue: Catalogue) -> list[Job]:
     """`jobs`, on the sweep's data path, each in the folder that an earlier launch gave it under any --data_dir."""
     manifest = sweep.manifest()
-    earlier = {sweep.root: manifest.executed} | {run.folder.path: run.execution for run in existing}
+    earlier = {sweep.root: manifest.executed} | {
+        run.folder.path: run.execution for run in existing if run.description.job
+    }
+    # Nothing of ours shaped a run of plain DomainBed, so it fits any revision.
+    revision = jobs[0].execution.following(next(filter(None, earlier.values()), None)).revision
+    earlier |= {
+        r.folder.path: replace(r.execution, revision=revision)
+        for r in existing
+        if r.execution and not r.description.job
+    }
     execution = jobs[0].execution.following(next(filter(None, earlier.values()), None))
     for where, how in earlier.items():
         check_same_execution(how, execution, where)

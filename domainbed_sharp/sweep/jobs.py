@@ -105,8 +105,12 @@ def expand(spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool) -> t
     given: dict[str, Any] = {}
     if not checks.caught(lambda: parse_hparams(spec.get("hparams_text"))):
         for block in blocks:
-            problems += _block_problems(block, catalogue, need_data)
+            problems += _block_problems(block, catalogue)
             given |= block.spec["hparams"] | block.spec["grid"] | parse_hparams(spec.get("hparams_text"))
+    for block in {block.dataset: block for block in blocks}.values() if need_data else ():
+        problems += checks.data_problems(catalogue, block.job("ERM", [0], None, 0, 0), spec.get("output_dir", ""))
+    for message in checks.quoted_switches(given):
+        warn(message)
     # A name that only a part of the spec knows is right also when a flag leaves that part out.
     whole = [
         (a, d)
@@ -162,7 +166,7 @@ def _block(spec: Spec, catalogue: Catalogue, dataset: str, algorithm: str) -> Bl
     return Block(dataset, algorithm, merged, sets)
 
 
-def _block_problems(block: Block, catalogue: Catalogue, need_data: bool) -> list[str]:
+def _block_problems(block: Block, catalogue: Catalogue) -> list[str]:
     """Checks each set of test environments and each grid value once, not every combination."""
     if not block.hparams_seeds:
         return [f"n_hparams ({block.hparams_seeds.stop}) must exceed n_hparams_from ({block.hparams_seeds.start})."]
@@ -171,4 +175,4 @@ def _block_problems(block: Block, catalogue: Catalogue, need_data: bool) -> list
     for name, values in block.spec["grid"].items():
         choices += [(block.test_envs[0], json.dumps(parse_hparams(first) | {name: value})) for value in values]
     jobs = (block.job("ERM", envs, hparams, 0, 0) for envs, hparams in choices)
-    return [problem for job in jobs for problem in checks.job_problems(catalogue, job, need_data)]
+    return [problem for job in jobs for problem in checks.job_problems(catalogue, job)]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_sharp.catalogues import get_catalogue
-from domainbed_sharp.catalogues.checks import job_problems, unknown_hparams
+from domainbed_sharp.catalogues.checks import data_problems, job_problems, quoted_switches, unknown_hparams
 from domainbed_sharp.errors import RunFailed, UserError, describe, refuse, warn
 from domainbed_sharp.records import warnings
 from domainbed_sharp.records.description import Description, Stage
@@ -29,10 +29,15 @@ from domainbed_sharp.trained.measuring import remeasure
 def train(job: Job) -> None:
     """`dbsharp train`: check the job, then run it."""
     catalogue, args = get_catalogue(job.execution.engine), job.args
-    refuse([*job_problems(catalogue, job), *tracker_problems(job.log)], "Cannot train")
+    refuse(
+        [*job_problems(catalogue, job), *data_problems(catalogue, job, args["output_dir"]), *tracker_problems(job.log)],
+        "Cannot train",
+    )
     pairs = [(args["algorithm"], args["dataset"])]
     for message in unknown_hparams(catalogue, parse_hparams(args["hparams"]), pairs):
         warn(f"{message} It has no effect unless your own code reads it.")
+    for message in quoted_switches(parse_hparams(args["hparams"])):
+        warn(message)
     if not run_job(job):
         raise _used(job.folder, "a finished run")
 

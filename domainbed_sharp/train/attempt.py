@@ -15,6 +15,7 @@ from domainbed_sharp.data.splits import Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.hook import Hook
 from domainbed_sharp.hook.run import Key, Run
+from domainbed_sharp.records import revisions
 from domainbed_sharp.records.description import Stage
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.job import Job, seeds_of
@@ -34,14 +35,13 @@ class Attempt(ExitStack):
         super().__init__()
         self.job, self.catalogue, self.folder = job, catalogue, job.folder
         loop = job.execution.loop or catalogue.default_loop(job)
-        self.execution = replace(
-            job.execution, loop=loop, data_path=job.execution.path_version, device=default_device()
-        )
+        self.execution = replace(job.execution.settled(), loop=loop, device=default_device())
         self.error: str | None = None
         self.display = Display(self.folder)
         self._seeds = seeds_of(job.args, job.execution)
 
     def __enter__(self) -> "Attempt":
+        self._revisions = self.enter_context(revisions.under(self.execution.revision or revisions.LATEST))
         self.enter_context(self.catalogue.building(self.catalogue.hparams(self.job.args)))
         self.enter_context(self.catalogue.explaining_faults(self.job.args["algorithm"]))
         self._arithmetic = self.enter_context(Arithmetic())
@@ -60,9 +60,9 @@ class Attempt(ExitStack):
         with self._drawn_by(self._seeds.data):
             return self.catalogue.make_dataset(args, hparams, self.execution)
 
-    def algorithm(self, name: str, *signature: Any) -> Any:
+    def algorithm(self, name: str, *signature: Any, **named: Any) -> Any:
         with self._drawn_by(self._seeds.weights):
-            return self.catalogue.make_algorithm(name, *signature).to(self.execution.device)
+            return self.catalogue.make_algorithm(name, *signature, **named).to(self.execution.device)
 
     def prepare(self, args: Row, hparams: Row, algorithm: Any, dataset: Any, splits: dict[Key, Split]) -> Run:
         """Attach the hook. Nothing is written yet, so a saved state can still be refused."""
@@ -78,7 +78,7 @@ class Attempt(ExitStack):
         self._arithmetic.settle(algorithm, recipe, self.sources, self.execution)
         if isinstance(algorithm, Composite):
             algorithm.attach(self.sources)
-        self.clock = Clock(n_steps, args.get("checkpoint_freq") or dataset.CHECKPOINT_FREQ)
+        self.clock = Clock(n_steps, args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ)
         return run
 
     def begin(self, first_unrecorded: int = 0) -> None:
@@ -92,6 +92,7 @@ class Attempt(ExitStack):
             environments=environment_names(run.dataset),
             classes=class_names(run.dataset),
             data=self.data,
+            revisions=self._revisions,
             tracker_id=tracker_id,
         )
         self.trackers = self.enter_context(Trackers(self.job, run.hparams, tracker_id, first_unrecorded))
@@ -107,7 +108,7 @@ class Attempt(ExitStack):
     def finish(self) -> None:
         """Measure, once model.pkl is saved. After this only `done` is left to write."""
         self.display.close()
-        algorithm = self.hook.run.algorithm
+        algorithm = self.hook.run.algorithm.to(self.execution.device)  # a fork may have saved it from the CPU
         averager = algorithm.summary() if isinstance(algorithm, Composite) else {}
         self.folder.advance(Stage.MEASURING, selected_step=self.hook.save_best(), averager=averager or None)
         self.trackers.bounds(self.hook.measure())

@@ -1,5 +1,6 @@
 """Our own train loop, for any catalogue. It writes DomainBed's records, and it can resume."""
 
+import inspect
 import io
 import json
 import sys
@@ -15,6 +16,7 @@ from typing import TextIO
 import numpy as np
 import torch
 
+from domainbed_sharp.algorithms.composite import Composite
 from domainbed_sharp.data.splits import Batch
 from domainbed_sharp.errors import Stopped
 from domainbed_sharp.records.job import SAVE_MINUTES
@@ -64,6 +66,8 @@ class NativeLoop:
         self._batch_size = hparams["batch_size"]
         n_domains = len(dataset) - len(args["test_envs"])
         algorithm = attempt.algorithm(args["algorithm"], dataset.input_shape, dataset.num_classes, n_domains, hparams)
+        base = algorithm.base if isinstance(algorithm, Composite) else algorithm
+        self._takes_unlabelled = len(inspect.signature(base.update).parameters) > 1  # the oldest forks' do not
         self._run = attempt.prepare(args, hparams, algorithm, dataset, splits)
 
     def _batches(self, split: str) -> Iterator[tuple[Batch, ...]]:
@@ -102,7 +106,7 @@ class NativeLoop:
         minibatches = [(x.to(run.device), y.to(run.device)) for x, y in next(labelled)]
         adapting = run.args["task"] == "domain_adaptation"
         inputs = [x.to(run.device) for x, _ in next(unlabelled)] if adapting else None
-        values = run.algorithm.update(minibatches, inputs)
+        values = run.algorithm.update(minibatches, *[inputs] * (adapting or self._takes_unlabelled))
         for name, value in [("step_time", time.perf_counter() - started), *values.items()]:
             position.logged.setdefault(name, []).append(value)
         step, position.done = position.done, position.done + 1

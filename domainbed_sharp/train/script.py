@@ -5,72 +5,93 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from domainbed_sharp.algorithms.composite import Composite
 from domainbed_sharp.catalogues.domainbed.host import import_host
+from domainbed_sharp.catalogues.domainbed.script_text import compiled_for
 from domainbed_sharp.data.splits import Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.hook import Hook
 from domainbed_sharp.hook.run import Key
 from domainbed_sharp.records import files
 from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.job import TRAIN_DEFAULTS
 from domainbed_sharp.state.patching import patched
 from domainbed_sharp.train.attempt import Attempt
 from domainbed_sharp.train.script_loaders import EvalLoader, TrainLoader, train_batches
 
 
 class ScriptLoop:
+    """A checkpoint is a step at which `misc.accuracy` has seen every split."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._job = attempt, attempt.job
         self._catalogue: Any = attempt.catalogue
-        self._checkout = checkout = attempt.catalogue.checkout
+        self._path = attempt.catalogue.checkout.train_script
         self._hook: Hook | None = None
+        self._finished = False
         self._keys: dict[EvalLoader, Key] = {}
+        self._evaluated: int | None = None  # the step that the hook's evaluation is of
+        self._closed: int | None = None  # the step of the last checkpoint
         self._unreported: list[Row] | None = None  # the sharpness of a record that the script is writing
         self._records_read = 0  # bytes
-        self._variables: dict[str, Any] = {
+        self._globals: dict[str, Any] = {
             "__name__": "__main__",
             "__package__": "domainbed.scripts",
-            "__file__": str(checkout.train_script),
-            "open": self._open,
+            "__file__": str(self._path),
+            "open": partial(self._open, open),
+            "isinstance": _isinstance,
         }
 
     def run(self) -> None:
-        path = self._checkout.train_script
+        catalogue = self._catalogue
+        code = compiled_for(catalogue.script_source, self._path, catalogue.host_base(self._job.args["algorithm"]))
         try:
             with self._seams(), _restored_streams():
-                exec(compile(self._catalogue.script_source, path, "exec"), self._variables)
-        except SystemExit as stop:
-            if stop.code and "args" not in self._variables:
-                flags = " ".join(self._job.fork_flags)
-                raise UserError(f"{path} refused its arguments ({flags}). See `dbsharp train --help`.") from None
-            if stop.code:
-                raise RuntimeError(f"train.py exited with status {stop.code}.") from None
+                try:
+                    exec(code, self._globals)
+                except SystemExit as stop:
+                    self._check_exit(stop)
+                self._finish()
         finally:
             # Ends the loaders' worker processes.
-            self._variables.clear()
+            self._globals.clear()
             self._keys.clear()
-            self._hook = None
             gc.collect()
         if not self._job.folder.done.exists():
-            raise _misfit("run folder", "train.py ended without writing `done`")
+            self._job.folder.mark_done()
+
+    def _check_exit(self, stop: SystemExit) -> None:
+        if stop.code == 2 and self._hook is None:  # argparse's
+            flags = " ".join(self._job.fork_flags)
+            raise UserError(f"{self._path} refused its arguments ({flags}). See `dbsharp train --help`.") from None
+        if stop.code:
+            raise RuntimeError(f"train.py exited with status {stop.code}.") from None
 
     @contextmanager
     def _seams(self) -> Iterator[None]:
-        host, catalogue = partial(import_host, self._checkout), self._catalogue
+        catalogue = self._catalogue
+        host = partial(import_host, catalogue.checkout)
         misc, loaders, registry = host("lib.misc"), host("lib.fast_data_loader"), host("hparams_registry")
-        name = self._job.args["dataset"]
+        name, open_path = self._job.args["dataset"], Path.open
         batches = partial(train_batches, loaders.InfiniteDataLoader, self._attempt.execution)
         seams = [
-            (sys, "argv", [str(self._checkout.train_script), *self._job.script_flags()]),
+            (sys, "argv", [str(self._path), *self._job.script_flags(catalogue.script_flags)]),
             (sys, "dont_write_bytecode", True),
+            (Path, "open", lambda *args, **kwargs: self._open(open_path, *args, **kwargs)),
             (registry, "default_hparams", partial(catalogue.registry_hparams, seed=None)),
             (registry, "random_hparams", catalogue.registry_hparams),
             (host("datasets"), name, partial(self._make_dataset, host("datasets"), name)),
-            (host("algorithms"), "get_algorithm_class", lambda name: partial(self._make_algorithm, name)),
+            (
+                host("algorithms"),
+                "get_algorithm_class",
+                partial(self._algorithm_class, host("algorithms").get_algorithm_class),
+            ),
             (loaders, "InfiniteDataLoader", partial(TrainLoader, batches, self._notice_progress)),
             (loaders, "FastDataLoader", partial(EvalLoader, loaders.FastDataLoader, self._attempt)),
             (misc, "accuracy", partial(self._accuracy, misc.accuracy)),
@@ -82,32 +103,61 @@ class ScriptLoop:
                 stack.enter_context(patched(*seam))
             yield
 
+    def _variable(self, name: str, needed: bool = True) -> Any:
+        """As the innermost function of train.py that has it sees it, or else the module."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_globals is self._globals and name in frame.f_locals:
+                return frame.f_locals[name]
+        if needed and name not in self._globals:
+            raise _misfit("run variables", f"train.py has not set `{name}` where DomainBed's has")
+        return self._globals.get(name)
+
     def _class_weights(self, examples: Any) -> Any:
         return self._catalogue.class_weights(Split(examples, execution=self._attempt.execution))
 
     def _make_dataset(self, module: Any, name: str, root: str, test_envs: list[int], hparams: Any) -> Any:
         # The class needs its own name back: DomainBed writes super(RotatedMNIST, self).
         with patched(module, name, self._catalogue.dataset_class(name)):
-            args = {"dataset": name, "data_dir": root, "test_envs": test_envs}
-            return self._attempt.dataset(args, hparams)
+            self._dataset = self._attempt.dataset({"dataset": name, "data_dir": root, "test_envs": test_envs}, hparams)
+        return self._dataset
 
-    def _make_algorithm(self, name: str, input_shape: Any, n_classes: int, n_domains: int, hparams: Any) -> Any:
-        attempt, args, dataset = self._attempt, vars(self._variable("args")), self._variable("dataset")
-        algorithm = attempt.algorithm(name, input_shape, n_classes, n_domains, hparams)
-        self._keys = self._loader_keys(dataset, args)
+    def _algorithm_class(self, original: Callable, name: str) -> Any:
+        """A script may also build helpers, such as a teacher. The hook is for the one that it was asked to train."""
+        ours = self._hook is None and name == self._job.args["algorithm"]
+        return partial(self._make_algorithm, name) if ours else original(self._catalogue.host_base(name))
+
+    def _make_algorithm(self, name: str, *signature: Any, **named: Any) -> Any:
+        attempt, algorithm = self._attempt, self._attempt.algorithm(name, *signature, **named)
+        if self._hook is not None:
+            return algorithm
+        args = TRAIN_DEFAULTS | vars(self._variable("args"))
+        self._keys = self._loader_keys(args)
         splits = {key: loader.split for loader, key in self._keys.items()}
-        run = attempt.prepare(args, hparams, algorithm, dataset, splits)
+        run = attempt.prepare(args, self._variable("hparams"), algorithm, self._dataset, splits)
         for loader in self._keys if attempt.execution.own_loaders else ():
             loader.batch_size = run.eval_batch_size
         self._hook = attempt.hook
         attempt.begin()
         return algorithm
 
+    def _loader_keys(self, args: dict[str, Any]) -> dict[EvalLoader, Key]:
+        uda_envs = [env for env, split in self._catalogue.split_examples(self._dataset, args) if split == "uda"]
+        keys = {}
+        for name, loader in zip(self._variable("eval_loader_names"), self._variable("eval_loaders"), strict=True):
+            match = re.fullmatch(r"env(\d+)_(in|out|uda)", name)
+            if match and isinstance(loader, EvalLoader):
+                keys[loader] = (uda_envs[int(match[1])] if match[2] == "uda" else int(match[1]), match[2])
+        if not {(env, split) for env in range(len(self._dataset)) for split in ("in", "out")} <= set(keys.values()):
+            raise _misfit("data loaders", "there is not a FastDataLoader for each in-split and out-split")
+        return keys
+
     def _notice_progress(self, stepped: bool = False) -> None:
         """Pass on the step that the script is at, and the record that it has written meanwhile."""
-        attempt, step = self._attempt, self._variables.get("step")
-        if self._unreported is not None:
-            with attempt.folder.results.open("rb") as file:
+        attempt, step, results = self._attempt, self._variable("step", needed=False), self._attempt.folder.results
+        if self._hook and self._closed is None and results.exists():
+            raise _misfit("evaluation", "a record was written before misc.accuracy saw the algorithm on every split")
+        if self._unreported is not None and results.exists():
+            with results.open("rb") as file:
                 file.seek(self._records_read)
                 line, self._records_read = file.readline(), file.seek(0, os.SEEK_END)
             sharpness, self._unreported = self._unreported, None
@@ -116,46 +166,50 @@ class ScriptLoop:
         if self._hook and isinstance(step, int) and step + stepped > attempt.clock.done:
             attempt.display.step(step + stepped, {})
 
-    def _loader_keys(self, dataset: Any, args: dict[str, Any]) -> dict[EvalLoader, Key]:
-        uda_envs = [env for env, split in self._catalogue.split_examples(dataset, args) if split == "uda"]
-        keys = {}
-        for name, loader in zip(self._variable("eval_loader_names"), self._variable("eval_loaders"), strict=True):
-            match = re.fullmatch(r"env(\d+)_(in|out|uda)", name)
-            if match and isinstance(loader, EvalLoader):
-                keys[loader] = (uda_envs[int(match[1])] if match[2] == "uda" else int(match[1]), match[2])
-        if not {(env, split) for env in range(len(dataset)) for split in ("in", "out")} <= set(keys.values()):
-            raise _misfit("data loaders", "there is not a FastDataLoader for each in-split and out-split")
-        return keys
-
-    def _variable(self, name: str) -> Any:
-        if name not in self._variables:
-            raise _misfit("run variables", f"train.py has not set `{name}` where DomainBed's has")
-        return self._variables[name]
-
     def _accuracy(self, original: Any, network: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         hook = self._hook
-        if hook is None or network is not hook.run.algorithm or loader not in self._keys:
+        # DataParallel and torch.compile keep what they wrap.
+        wrapped = [network, *(getattr(network, name, None) for name in ("module", "_orig_mod"))]
+        if hook is None or not any(each is hook.run.algorithm for each in wrapped) or loader not in self._keys:
+            return original(network, loader, *args, **kwargs)
+        if (step := self._variable("step")) == self._closed:
             return original(network, loader, *args, **kwargs)
         self._notice_progress(stepped=True)
         self._attempt.display.make_room()
-        return hook.state.evaluation.watch(
+        if step != self._evaluated:
+            self._evaluated = step
+            hook.state.evaluation.readouts.clear()
+        evaluation = hook.state.evaluation
+        accuracy = evaluation.watch(
             self._keys[loader],
-            self._variable("step"),
+            step,
             loader.positioned(),
             lambda model, batches: original(model, batches, *args, **kwargs),
         )
+        if len(evaluation.readouts) == len(self._keys):
+            self._unreported, self._closed = hook.checkpoint(step), step
+        return accuracy
 
-    def _open(self, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        """A record is about to be appended, or `done` about to appear."""
-        name = os.path.basename(str(path)) if mode[0] in "aw" else None
-        if name == "results.jsonl":
-            if self._hook is None or len(self._hook.state.evaluation.readouts) < len(self._keys):
-                raise _misfit("evaluation", "a record was written before misc.accuracy saw every split")
-            self._unreported = self._hook.checkpoint(self._variable("step"))
-        elif name == "done" and self._hook is not None:
+    def _open(self, original: Callable, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """Our files are completed just before `done` appears."""
+        if mode[0] in "awx" and os.path.basename(str(path)) == "done":
+            self._finish()
+        return original(path, mode, *args, **kwargs)
+
+    def _finish(self) -> None:
+        if self._hook is None:
+            raise _misfit("algorithm lookup", "train.py ended without building its algorithm through it")
+        if not self._finished:
+            self._finished = True
             self._notice_progress()
+            if self._closed is None or not self._job.folder.results.exists():
+                raise _misfit("run folder", "train.py ended without a record in --output_dir/results.jsonl")
             self._attempt.finish()
-        return open(path, mode, *args, **kwargs)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """For the script, a composite is also an instance of its base's class."""
+    return isinstance(value, kinds) or (isinstance(value, Composite) and isinstance(value.base, kinds))
 
 
 def _misfit(seam: str, why: str) -> UserError:

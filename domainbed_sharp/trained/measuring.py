@@ -59,7 +59,7 @@ def remeasure(
     if not records:
         raise UserError(f"{folder.results} has no record to check the rebuilt data against.")
     states = {max(records): None}
-    if folder.best_model.exists():
+    if folder.best_model.exists() and folder.read_description().job:  # in a plain run it is a fork's own
         best = read_model_file(folder.best_model)
         if best.get("model_step") in records:
             states.setdefault(best["model_step"], best["model_dict"])

@@ -11,11 +11,12 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed_sharp.data.fingerprints import class_names, data_change, data_print, environment_names
-from domainbed_sharp.data.folders import read_picture
+from domainbed_sharp.data.reader import as_shown, read_picture
 from domainbed_sharp.data.splits import EVAL_BATCH, Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.run import Key
 from domainbed_sharp.measures.head import logits_of
+from domainbed_sharp.records import revisions
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, seeds_of
 from domainbed_sharp.state.isolation import evaluating, forked_generators
@@ -43,16 +44,17 @@ class TrainedRun:
         self.catalogue, self.hparams = catalogue_of(saved), saved_hparams(saved)
         self.args = TRAIN_DEFAULTS | saved["args"] | ({"data_dir": str(data_dir)} if data_dir else {})
         self.execution = replace(self._description.executed, device=torch.device(device).type)
+        self.revision = self.execution.revision or revisions.LATEST
         self._input_shape = tuple(saved["model_input_shape"])
         with forked_generators():
             self.model = build_predictor(saved).to(device)
 
     @cached_property
     def dataset(self) -> Any:
-        self.catalogue.check_data(self.args["dataset"], self.args["data_dir"])
         hparams = self.hparams | ({} if self._augment else {"data_augmentation": False})
         # The dataset comes straight after seeding: MNIST's environments are dealt by the global generator.
-        with forked_generators(seeds_of(self.args, self.execution).data):
+        with forked_generators(seeds_of(self.args, self.execution).data), revisions.under(self.revision):
+            self.catalogue.check_data(self.args["dataset"], self.args["data_dir"])
             dataset = self.catalogue.make_dataset(self.args, hparams, self.execution)
         now = data_print(dataset), class_names(dataset), environment_names(dataset)
         if change := data_change(self._description, *now):
@@ -94,10 +96,11 @@ class TrainedRun:
                 )
             return x
         # A target is never augmented, so its transform is the one that evaluation uses.
-        transform = getattr(self.dataset[self.args["test_envs"][0]], "transform", None)
+        target = self.dataset[self.args["test_envs"][0]]
+        transform, read = getattr(target, "transform", None), getattr(target, "loader", read_picture)
         if transform is None:
             raise UserError(
                 f"This run's inputs are not picture files. Give a tensor of shape (n, *{self._input_shape})."
             )
-        pictures = [image if isinstance(image, Image.Image) else read_picture(image) for image in images]
-        return torch.stack([transform(picture.convert("RGB")) for picture in pictures])
+        shown = as_shown if read is read_picture else lambda image: image.convert("RGB")
+        return torch.stack([transform(shown(each) if isinstance(each, Image.Image) else read(each)) for each in images])

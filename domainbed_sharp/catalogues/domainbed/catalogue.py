@@ -1,5 +1,7 @@
 """DomainBed's algorithms, datasets and hyper-parameters, with ours beside them."""
 
+import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -20,7 +22,7 @@ from domainbed_sharp.data.splits import Batch, Split
 from domainbed_sharp.data.transforms import SIDE
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.execution import Execution
-from domainbed_sharp.records.job import Job
+from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job
 from domainbed_sharp.state.patching import patched
 
 # By base algorithm: text in the exception, and what DomainBed does wrong.
@@ -38,8 +40,11 @@ class DomainBed(Catalogue):
         self.checkout = checkout
         self.code, self._git = checkout.code_print(), checkout.git_state()
         self.script_source = checkout.train_script.read_bytes()
+        flags = checkout.train_flags()
+        # A script that gets its parser from another file is taken to have all of DomainBed's flags.
+        self.script_flags = flags if "--dataset" in flags else {f"--{name}" for name in TRAIN_DEFAULTS}
         self._misc = import_host(checkout, "lib.misc")
-        self._class_weights = self._misc.make_weights_for_balanced_classes
+        self._class_weights: Any = getattr(self._misc, "make_weights_for_balanced_classes", None)
         algorithms, own = import_host(checkout, "algorithms"), import_host(checkout, "datasets")
         registry = import_host(checkout, "hparams_registry")
         self._networks = import_host(checkout, "networks")
@@ -64,18 +69,27 @@ class DomainBed(Catalogue):
     def base_hparams(self, base: str, dataset: str, seed: int | None) -> dict[str, Any]:
         return self._default_hparams(base, dataset) if seed is None else self._random_hparams(base, dataset, seed)
 
-    def check_data(self, dataset: str, data_dir: str | None) -> None:
-        super().check_data(dataset, data_dir)
-        datasets.check_files(dataset, self.dataset_class(dataset), data_dir)
+    def check_data(self, dataset: str, data_dir: str | None, output_dir: str | None = None) -> None:
+        super().check_data(dataset, data_dir, output_dir)
+        datasets.check_files(dataset, self.dataset_class(dataset), data_dir, output_dir)
+
+    def network_hparams(self, hparams: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A fork may have a `backbone` of its own. It is then ours only with a value that the fork never names."""
+        value = hparams.get("backbone")
+        if value is None or "backbone" not in self.base_hparams("ERM", "PACS", None):
+            return hparams
+        unnamed = value in ("mlp", "cnn") and not re.search(f"['\"]{value}['\"]", inspect.getsource(self._networks))
+        return hparams if unnamed or str(value).startswith("timm:") else {**hparams, "backbone": None}
 
     def open_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
         return datasets.open_dataset(self.dataset_class(args["dataset"]), args, hparams, execution.own_loaders)
 
     @contextmanager
     def building(self, hparams: Mapping[str, Any], pretrained: bool = True) -> Iterator[None]:
+        hparams = self.network_hparams(hparams)
         with ExitStack() as stack:
             if chosen_backbone(hparams):
-                stack.enter_context(patched(self._networks, "Featurizer", partial(Backbone, pretrained=pretrained)))
+                stack.enter_context(patched(self._networks, "Featurizer", partial(self._backbone, pretrained)))
                 # URM accepts only featurizers of DomainBed's own types, and this one is now never built.
                 stack.enter_context(patched(self._networks, "MNIST_CNN", Backbone))
             elif not pretrained:
@@ -91,6 +105,9 @@ class DomainBed(Catalogue):
                 build = partial(_as_for_photographs, self._networks.Featurizer)
                 stack.enter_context(patched(self._networks, "Featurizer", build))
             yield
+
+    def _backbone(self, pretrained: bool, input_shape: Any, hparams: Any, *others: Any, **named: Any) -> Backbone:
+        return Backbone(input_shape, self.network_hparams(hparams), pretrained)
 
     def adopting(self, adopt: Callable[[Any], Any]) -> AbstractContextManager[Any]:
         build = self._networks.Featurizer
@@ -114,7 +131,7 @@ class DomainBed(Catalogue):
 
     def streams(self, splits: dict[Key, Split], args: Mapping[str, Any], hparams: Mapping[str, Any]) -> Streams:
         # Of every split and in train.py's order, because reading an augmented example draws on the generators.
-        weighed = sorted(splits, key=lambda key: key[0]) if hparams["class_balanced"] else []
+        weighed = sorted(splits, key=lambda key: key[0]) if hparams.get("class_balanced") else []
         weights = {key: self.class_weights(splits[key]) for key in weighed}
         trained = [(e, name) for e, name in splits if name == "uda" or (name == "in" and e not in args["test_envs"])]
         return {key: (stream_seed(), weights.get(key)) for key in trained}
@@ -127,7 +144,8 @@ class DomainBed(Catalogue):
         return seed + n_earlier + 1
 
     def accuracy(self, model: Any, batches: Iterable[Batch], device: str) -> float:
-        return self._misc.accuracy(model, batches, None, device)
+        weights = [None] * ("weights" in inspect.signature(self._misc.accuracy).parameters)  # which a fork may lack
+        return self._misc.accuracy(model, batches, *weights, device)
 
     @contextmanager
     def explaining_faults(self, algorithm: str) -> Iterator[None]:

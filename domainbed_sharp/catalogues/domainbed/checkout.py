@@ -15,15 +15,16 @@ from domainbed_sharp.records import files
 
 URL = "https://github.com/facebookresearch/DomainBed"
 
-# What train.py must use at module level, outside any function, for each seam to fit.
+# What train.py must use for each seam to fit.
 SEAMS = {
     "algorithm lookup": ("algorithms.get_algorithm_class",),
     "hyper-parameter registry": ("hparams_registry.default_hparams", "hparams_registry.random_hparams"),
     "data loaders": ("InfiniteDataLoader", "FastDataLoader", "eval_loaders", "eval_loader_names"),
     "evaluation": ("misc.accuracy",),
-    "run variables": ("args", "dataset", "step"),
-    "run folder": ("open", "'results.jsonl'", "'done'"),
+    "run variables": ("args", "hparams", "step"),
+    "run folder": ("'results.jsonl'",),
 }
+OUR_FILES = ("run.json", "sharpness.jsonl", "bounds.jsonl")
 
 # Fingerprints of upstream's train.py at b93c22a and 3ab2b63, which the native loop is tested against.
 UPSTREAM_SCRIPTS = ("385a9188df86563f", "025e991c87e84d34")
@@ -78,18 +79,16 @@ class Checkout:
             is_swad = (self.root / "domainbed" / "trainer.py").exists()
             return {"train script": f"{fork if is_swad else ''}There is no domainbed/scripts/train.py."}
         try:
-            used = _module_level_uses(ast.parse(self.train_script.read_bytes()))
+            used = _uses(ast.parse(self.train_script.read_bytes()))
         except (SyntaxError, ValueError) as error:
             return {"train script": f"train.py is not valid Python: {error}."}
         missing = {seam: [name for name in names if name not in used] for seam, names in SEAMS.items()}
-        return {
-            seam: f"train.py does not use {' or '.join(names)} at module level."
-            for seam, names in missing.items()
-            if names
-        }
+        if ours := [name for name in OUR_FILES if repr(name) in used]:
+            return {"run folder": f"train.py writes {ours[0]}, which is ours. Give it another name."}
+        return {seam: f"train.py does not use {' or '.join(names)}." for seam, names in missing.items() if names}
 
     def train_flags(self) -> set[str]:
-        used = _module_level_uses(ast.parse(self.train_script.read_bytes()))
+        used = _uses(ast.parse(self.train_script.read_bytes()))
         return {text.strip("'") for text in used if text.startswith("'--")}
 
     def require_seams(self) -> None:
@@ -102,12 +101,8 @@ class Checkout:
         )
 
 
-def _module_level_uses(node: ast.AST) -> set[str]:
-    used = {ast.unparse(node)} if isinstance(node, (ast.Name, ast.Attribute, ast.Constant)) else set()
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, (ast.FunctionDef, ast.ClassDef)):
-            used |= _module_level_uses(child)
-    return used
+def _uses(node: ast.AST) -> set[str]:
+    return {ast.unparse(part) for part in ast.walk(node) if isinstance(part, (ast.Name, ast.Attribute, ast.Constant))}
 
 
 def link_file() -> Path:

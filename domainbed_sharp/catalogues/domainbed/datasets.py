@@ -1,11 +1,18 @@
 """DomainBed's datasets: finding their files before it tries to download them, and opening them."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torchvision.datasets.folder import IMG_EXTENSIONS
+
 from domainbed_sharp.data.digits import rotated_environment
-from domainbed_sharp.errors import UserError, warn
+from domainbed_sharp.data.trees import Tree
+from domainbed_sharp.errors import UserError, refuse
+from domainbed_sharp.records import warnings
+from domainbed_sharp.state.patching import patched
 
 MNIST_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 WILDS_FOLDERS = {
@@ -14,7 +21,7 @@ WILDS_FOLDERS = {
 }
 
 
-def check_files(name: str, cls: type, data_dir: str | None) -> None:
+def check_files(name: str, cls: type, data_dir: str | None, output_dir: str | None) -> None:
     lineage = {ancestor.__name__ for ancestor in cls.__mro__}
     # An image dataset names its folder in its constructor, as in "office_home/", and a fork may rename it.
     constants = getattr(getattr(vars(cls).get("__init__"), "__code__", None), "co_consts", ())
@@ -35,13 +42,34 @@ def check_files(name: str, cls: type, data_dir: str | None) -> None:
             f"{name} is not in --data_dir ({data_dir or 'not given'}). Expected {data_dir or 'DATA_DIR'}/{layout}. "
             "DomainBed's scripts/download.py fetches its datasets."
         )
+    if needed is named:
+        _check_tree(name, cls, Path(data_dir, named[0]), output_dir)
+
+
+def _check_tree(name: str, cls: Any, root: Path, output_dir: str | None) -> None:
+    tree = Tree(root, IMG_EXTENSIONS, plain=True, normalise=False)
+    tree.check_outside(output_dir)
+    domains = tree.classes()
+    if cls.ENVIRONMENTS and len(domains) != len(cls.ENVIRONMENTS):
+        raise UserError(
+            f"{name} should have the {len(cls.ENVIRONMENTS)} environments {cls.ENVIRONMENTS}, and {root} has "
+            f"{len(domains)}: {list(domains)}. Add what is missing, and remove stray folders, hidden ones too."
+        )
+    tree.check_classes(domains, "Restore the folder, or remove a stray one.")
+    pictures = {folder: list(tree.pictures(folder)) for classes in domains.values() for folder in classes.values()}
+    refuse(
+        (f"{folder} has no picture. Restore it." for folder, own in pictures.items() if not own),
+        f"{name} is incomplete",
+    )
+    tree.check_readable([path for own in pictures.values() for path in own])
 
 
 def open_dataset(cls: Any, args: Mapping[str, Any], hparams: Mapping[str, Any], batched: bool) -> Any:
     if batched and cls.__name__ == "RotatedMNIST":
         cls = type(cls.__name__, (cls,), {"rotate_dataset": _checked_rotation(cls)})
     try:
-        dataset = cls(args["data_dir"], args["test_envs"], hparams)
+        with _mixed_timestamps() if args["dataset"] == "WILDSFMoW" else nullcontext():
+            dataset = cls(args["data_dir"], args["test_envs"], hparams)
     except FileNotFoundError as error:
         raise UserError(
             f"{args['dataset']} is incomplete in --data_dir ({args['data_dir']}): {error}\n"
@@ -54,8 +82,16 @@ def open_dataset(cls: Any, args: Mapping[str, Any], hparams: Mapping[str, Any], 
             "Remove stray folders, hidden ones too, or use the dataset Folders."
         )
     if len({tuple(getattr(dataset[env], "classes", ())) for env in range(len(dataset))} - {()}) > 1:
-        warn(f"The domains of {args['dataset']} have different class folders, so their labels may disagree.")
+        cause = f"The domains of {args['dataset']} have different class folders, so their labels may disagree."
+        warnings.give("classes", cause, "Give each domain the same ones.")
     return dataset
+
+
+def _mixed_timestamps() -> AbstractContextManager[None]:
+    """Some of FMoW's have fractions of a second, and since pandas 2 wilds would have to say so."""
+    import pandas
+
+    return patched(pandas, "to_datetime", partial(pandas.to_datetime, format="ISO8601"))
 
 
 def _checked_rotation(cls: Any) -> Any:

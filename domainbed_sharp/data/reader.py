@@ -1,0 +1,55 @@
+"""The one reader of a user's own pictures: a file reads as a viewer shows it."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageFile, ImageOps
+from torchvision.datasets.folder import IMG_EXTENSIONS
+
+from domainbed_sharp.errors import UserError
+
+EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".jpe", ".pjpeg", ".avif", ".jp2", ".pbm", ".pnm", ".tga")
+MAX_PIXELS = 178_956_970  # where Pillow itself stops
+UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+
+
+def read_picture(path: str | Path) -> Image.Image:
+    try:
+        with opened(path) as image:
+            return as_shown(image)
+    except UNREADABLE as error:
+        raise unreadable(path, error) from None
+
+
+def read_as_first_released(path: str | Path) -> Image.Image:
+    """For the runs of revision 1, which saw their pictures this way."""
+    try:
+        with opened(path) as image:
+            return image.convert("RGB")
+    except UNREADABLE as error:
+        raise unreadable(path, error) from None
+
+
+def opened(path: str | Path) -> Image.Image:
+    ImageFile.LOAD_TRUNCATED_IMAGES = True  # as DomainBed sets it; a viewer shows such a file too
+    return Image.open(path)
+
+
+def unreadable(path: str | Path, error: Exception) -> UserError:
+    if isinstance(error, Image.DecompressionBombError):
+        return UserError(f"The image {path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+    return UserError(f"Cannot read the image {path} ({error}). Replace or remove it.")
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """Upright, in 8-bit RGB, and on white where it is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow's own conversion clips these at 255. Only the 16-bit modes say what white is.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float64))
+        whites = [65535] if ";16" in image.mode else [*[1] * (image.mode == "F"), 255, 65535]
+        white = next((white for white in whites if values.max() <= white * 1.05), values.max())
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

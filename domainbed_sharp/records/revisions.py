@@ -1,0 +1,30 @@
+"""Corrections that change numbers. A sweep keeps the revision that it was begun under, so its runs stay alike."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Final
+
+FIRST: Final = 1  # release 0.1.0
+LATEST: Final = 2
+
+_current: ContextVar[tuple[int, dict[str, int]] | None] = ContextVar("revision", default=None)
+
+
+@contextmanager
+def under(revision: int) -> Iterator[dict[str, int]]:
+    """Yields the corrections that come to apply within the block, for `revisions` in run.json."""
+    applied: dict[str, int] = {}
+    token = _current.set((revision, applied))
+    try:
+        yield applied
+    finally:
+        _current.reset(token)
+
+
+def applies(name: str) -> bool:
+    """Whether to make the correction `name`. Ask only where it makes a difference, since asking records it."""
+    revision, applied = _current.get() or (LATEST, {})
+    if revision > FIRST:
+        applied[name] = revision
+    return revision > FIRST
