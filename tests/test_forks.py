@@ -170,8 +170,8 @@ def test_doctor_says_ok_only_after_real_runs(host, edited, dbsharp, monkeypatch)
     monkeypatch.setattr(host, "script_source", edited.original.replace(BUILD, BUILD + "    np.gone\n").encode())
     printed = dbsharp("doctor", status=2)
     assert "ok" not in printed.out.split() and "no attribute 'gone'" in printed.err and "train.py, line" in printed.err
-    monkeypatch.setattr(host, "script_source", edited.original.replace("misc.accuracy(", "(lambda *a: 0.5)(").encode())
-    assert "seam 'evaluation'" in dbsharp("doctor", status=2).err
+    edited(edits=[("misc.accuracy(", "(lambda *a: 0.5)(")], status=2)
+    assert "seam 'evaluation'" in edited.printed.err
 
 
 def test_fmow_loads_with_its_mixed_timestamps(host, tmp_path):
@@ -213,3 +213,19 @@ FORKS = [path for path in os.environ.get("DBSHARP_TEST_FORKS", "").split(os.path
 @pytest.mark.parametrize("path", FORKS or [None])
 def test_a_real_fork_passes_the_doctor(path):
     assert "ok: training" in python("-m", "domainbed_sharp", "doctor", env={"DOMAINBED_PATH": path}).stdout
+
+
+def test_a_fork_that_lists_a_model_which_timm_has_renamed_still_imports(checkout, tmp_path):
+    listing = "\nimport timm\nKNOWN = [timm.models.vision_transformer.vit_of_long_ago]\n"
+    code = "from domainbed_sharp.catalogues import get_catalogue; get_catalogue('domainbed')._networks.KNOWN[0]()"
+    printed = python("-c", code, env=fork_with(checkout, tmp_path, networks=listing), status=1).stderr
+    assert "builds timm's vit_of_long_ago, which this timm lacks" in printed
+
+
+@pytest.mark.parametrize("loop", ["script", "native"])
+def test_an_evaluation_that_calls_cuda_runs_on_a_cpu(host, edited, monkeypatch, loop):
+    accuracy = host._misc.accuracy
+    monkeypatch.setattr(
+        host._misc, "accuracy", lambda n, b, weights, d: accuracy(n, b, weights, d) * torch.ones(()).cuda().item()
+    )
+    assert_measured(edited("--loop", loop))

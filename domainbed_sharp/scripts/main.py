@@ -7,6 +7,7 @@ import os
 import sys
 from importlib import import_module
 from typing import NoReturn
+from urllib.error import URLError
 
 from domainbed_sharp import __version__
 from domainbed_sharp.errors import RunFailed, Stopped, UserError, describe, unknown
@@ -57,6 +58,9 @@ def run(argv: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
+        if isinstance(error, URLError):
+            print(f"error: A download failed ({error.reason}). Fetch the weights once with a network.", file=sys.stderr)
+            return 2
         where = f": {error.filename}" if error.filename else ""
         mend = MENDS.get(error.errno or 0, "Check the path, and the disk that it is on.")
         print(f"error: {error.strerror or error}{where}. {mend}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """The tiny real runs of `dbsharp doctor`."""
 
 import io
+import json
 import math
 import tempfile
 import traceback
@@ -10,9 +11,11 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from torch.nn.functional import interpolate
 from torch.utils.data import TensorDataset
 
 from domainbed_sharp.data import RotatedMNIST5k
+from domainbed_sharp.data.transforms import SIDE
 from domainbed_sharp.errors import UserError, describe
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import Job
@@ -28,16 +31,31 @@ class FewDigits(RotatedMNIST5k):
         self.datasets = [TensorDataset(*environment[:200]) for environment in self.datasets]
 
 
+class FewPictures(FewDigits):
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
+        super().__init__(root, test_envs, hparams)
+        self.input_shape = (3, SIDE, SIDE)
+        few = (environment[:5] for environment in self.datasets)
+        self.datasets = [TensorDataset(interpolate(x, SIDE).repeat(1, 3, 1, 1), y) for x, y in few]
+
+
 def what_fails(catalogue: Any, algorithm: str, fast: bool) -> str | None:
     """Why `algorithm` does not train through the checkout's script with sharpness, bounds and a table; or None."""
-    given: dict[str, Any] = {"dataset": FewDigits.__name__, "algorithm": algorithm, "test_envs": [0]}
+    failure = _trial(catalogue, algorithm, fast, FewDigits, {"backbone": "mlp", "batch_size": 8})
+    # Some forks' algorithms work only on their own network for photographs.
+    small = {"batch_size": 2, "resnet18": True, "resnet50_augmix": False, "average_bn_batches": 1}
+    return failure and _trial(catalogue, algorithm, fast, FewPictures, small) and failure
+
+
+def _trial(catalogue: Any, algorithm: str, fast: bool, dataset: type, hparams: dict[str, Any]) -> str | None:
+    given: dict[str, Any] = {"dataset": dataset.__name__, "algorithm": algorithm, "test_envs": [0]}
     if "--hparams" in catalogue.script_flags:
-        given["hparams"] = '{"backbone": "mlp", "batch_size": 8}'
+        given["hparams"] = json.dumps(hparams)
     quiet = io.StringIO()
     try:
         with (
             tempfile.TemporaryDirectory() as folder,
-            patch.dict(catalogue.datasets, {FewDigits.__name__: FewDigits}),
+            patch.dict(catalogue.datasets, {dataset.__name__: dataset}),
             catalogue.building({}, pretrained=False),
             redirect_stdout(quiet),
             redirect_stderr(quiet),

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_sharp.algorithms.composite import Composite
+from domainbed_sharp.catalogues.domainbed.catalogue import staying_on
 from domainbed_sharp.catalogues.domainbed.host import import_host
 from domainbed_sharp.catalogues.domainbed.script_text import compiled_for
 from domainbed_sharp.data.splits import Split
@@ -94,7 +95,11 @@ class ScriptLoop:
             ),
             (loaders, "InfiniteDataLoader", partial(TrainLoader, batches, self._notice_progress)),
             (loaders, "FastDataLoader", partial(EvalLoader, loaders.FastDataLoader, self._attempt)),
-            (misc, "accuracy", partial(self._accuracy, misc.accuracy)),
+            (
+                misc,
+                "accuracy",
+                partial(self._accuracy, partial(_evaluated_on, self._attempt.execution.device, misc.accuracy)),
+            ),
         ]
         if self._attempt.execution.own_loaders:
             seams.append((misc, "make_weights_for_balanced_classes", self._class_weights))
@@ -205,6 +210,11 @@ class ScriptLoop:
             if self._closed is None or not self._job.folder.results.exists():
                 raise _misfit("run folder", "train.py ended without a record in --output_dir/results.jsonl")
             self._attempt.finish()
+
+
+def _evaluated_on(device: Any, accuracy: Callable, *args: Any, **kwargs: Any) -> Any:
+    with staying_on(device):
+        return accuracy(*args, **kwargs)
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -145,7 +145,8 @@ class DomainBed(Catalogue):
 
     def accuracy(self, model: Any, batches: Iterable[Batch], device: str) -> float:
         weights = [None] * ("weights" in inspect.signature(self._misc.accuracy).parameters)  # which a fork may lack
-        return self._misc.accuracy(model, batches, *weights, device)
+        with staying_on(device):
+            return self._misc.accuracy(model, batches, *weights, device)
 
     @contextmanager
     def explaining_faults(self, algorithm: str) -> Iterator[None]:
@@ -160,6 +161,11 @@ class DomainBed(Catalogue):
                 f"DomainBed's own {base} {fault}; it fails here without the plugin too ({error}). "
                 "Run it where it works, or leave it out."
             ) from error
+
+
+def staying_on(device: str) -> AbstractContextManager[None]:
+    """For evaluation: older forks' misc.accuracy calls .cuda() whatever the device, which a CPU can leave out."""
+    return patched(torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor) if device == "cpu" else nullcontext()
 
 
 def stream_seed() -> int:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def import_host(checkout: Checkout, name: str) -> Any:
     sys.modules.setdefault("outdated", blocked)
     try:
         with patched(sys, "dont_write_bytecode", True):
-            module = importlib.import_module(f"domainbed.{name}")
+            module = _import_past_renamed_models(f"domainbed.{name}")
     except Exception as error:
         raise UserError(
             f"The DomainBed at {checkout.root} failed to import domainbed.{name}: {describe(error)}. "
@@ -31,3 +32,18 @@ def import_host(checkout: Checkout, name: str) -> Any:
             "Point DOMAINBED_PATH at the same checkout."
         )
     return module
+
+
+def _import_past_renamed_models(name: str) -> Any:
+    """Forks list timm's models by the names of their day. One that is gone matters only to a run that builds it."""
+    while True:
+        try:
+            return importlib.import_module(name)
+        except AttributeError as error:
+            if not (error.name and getattr(error.obj, "__name__", "").startswith("timm.models.")):
+                raise
+            setattr(error.obj, error.name, partial(_gone, error.name))
+
+
+def _gone(name: str, *args: Any, **kwargs: Any) -> None:
+    raise UserError(f"The checkout builds timm's {name}, which this timm lacks. Give it its present name there.")
