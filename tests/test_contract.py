@@ -62,6 +62,9 @@ def test_everything_has_a_value(host, test_data, rough, dbsharp, tmp_path, algor
     flags = ["--dataset", dataset, "--data_dir", tmp_path, "--algorithm", algorithm, "--steps", 1, "--fast"]
     flags += ["--hparams", json.dumps(hparams | {"batch_size": 2, "average_bn_batches": 1, "n_meta_test": 1})]
     flags += ["--loop", loop, "--precision", precision, "--measures", *MEASURES, "--measure_samples", 2]
+    if backbone == "resnet":
+        # Its first layer is behind all the others, and vectors of all its weights would take most of the time.
+        flags += ["--measure_params", "*network.conv1.weight"]
     dbsharp("train", *flags, "--skip_model_save", "--output_dir", tmp_path / "run")
     for row in rows(tmp_path / "run/sharpness.jsonl"):
         names = [*FREE_MEASURES, *(MEASURES if row["split"] == "in" else ())]

@@ -121,7 +121,7 @@ def test_frozen_features_train_alike_with_and_without_a_full_cache(resnet18, dbs
 
 def test_a_timm_resnet_on_photographs(host, resnet18, test_data, dbsharp, tmp_path):
     few_photographs(test_data, tmp_path)
-    hparams = json.dumps({"backbone": resnet18, "batch_size": 2, "average_bn_batches": 1})
+    hparams = json.dumps({"backbone": resnet18, "batch_size": 2, "average_bn_batches": 1, "image_size": 96})
     flags = ["--dataset", "PACS", "--data_dir", tmp_path, "--algorithm", "ConvRSC+SAM+SWAD", "--fast", "--steps", 1]
     dbsharp("train", *flags, "--hparams", hparams, "--output_dir", tmp_path / "run")
     assert rows(tmp_path / "run/results.jsonl")[0]["rsc_gamma"] > 1

@@ -50,7 +50,7 @@ def test_the_gpu_specs_finish_at_a_tiny_size(host, resnet18, test_data, dbsharp,
     text = (ROOT / f"sweeps/{name}.toml").read_text()
     (tmp_path / "spec.toml").write_text(text if "test_envs" in text else f"test_envs = [0]\n{text}")
     tiny = ["--n_trials", 1, "--n_hparams", 1, "--steps", 1, "--bounds", "binomial", "--fast", "--jobs", 1]
-    tiny += ["--hparams", json.dumps({"backbone": resnet18, "batch_size": 2}), "--skip_confirmation"]
+    tiny += ["--hparams", json.dumps({"backbone": resnet18, "batch_size": 2, "image_size": 64}), "--skip_confirmation"]
     folders = ["--data_dir", tmp_path, "--output_dir", tmp_path / "out"]
     dbsharp("sweep", "launch", "--spec", tmp_path / "spec.toml", *tiny, *folders)
     runs = load_results(tmp_path / "out")

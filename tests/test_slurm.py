@@ -18,7 +18,7 @@ algorithms = ["ERM"]
 test_envs = [0, 1, 2, 3, 4]
 n_trials = 1
 n_hparams = 1
-steps = 400
+steps = 300
 command_launcher = "slurm"
 [hook]
 bounds = ["binomial"]

@@ -171,7 +171,8 @@ def test_jobs_are_domainbeds_own(checkout, host, tmp_path):
     assert [job.given for job in jobs] == [args | {"skip_model_save": False} for args in expected]
 
 
-def test_a_plain_sweep_is_continued_and_domainbed_reads_ours(checkout, few_workers, dbsharp, tmp_path):
+def test_a_plain_sweep_is_continued_and_domainbed_reads_ours(checkout, host, in_workers, dbsharp, tmp_path):
+    in_workers["domainbed.datasets.Debug28.N_WORKERS"] = 0
     out = tmp_path / "out"
     launch = ["sweep", "launch", *DEBUG, "--output_dir", out]
     dbsharp(*launch, "--algorithms", "ERM", "--data_dir", "data")

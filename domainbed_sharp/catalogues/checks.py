@@ -57,7 +57,7 @@ def job_problems(catalogue: Catalogue, job: Job) -> list[str]:
     if (job.execution.loop or catalogue.default_loop(job)) == "native":
         found += _native_problems(job)
     else:
-        found += _script_problems(catalogue, job)
+        found += _script_problems(catalogue, job) if catalogue.checkout else ()
         native_only = {"save_minutes": job.save_minutes, "eval_samples": job.execution.eval_samples}
         found += [
             f"--{name} needs the native loop, and this run would use your train.py. Add --loop native."

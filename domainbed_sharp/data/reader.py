@@ -9,7 +9,7 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 from domainbed_sharp.errors import UserError
 
 EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif", ".jpe", ".pjpeg", ".avif", ".jp2", ".pbm", ".pnm", ".tga")
-MAX_PIXELS = 178_956_970  # where Pillow itself stops
+MAX_PIXELS = 178_956_970  # Pillow's own limit, which importing wilds lifts
 UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
@@ -32,7 +32,11 @@ def read_as_first_released(path: str | Path) -> Image.Image:
 
 def opened(path: str | Path) -> Image.Image:
     ImageFile.LOAD_TRUNCATED_IMAGES = True  # as DomainBed sets it; a viewer shows such a file too
-    return Image.open(path)
+    image = Image.open(path)
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise Image.DecompressionBombError
+    return image
 
 
 def unreadable(path: str | Path, error: Exception) -> UserError:

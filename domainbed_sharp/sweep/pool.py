@@ -23,6 +23,7 @@ from tqdm import tqdm
 
 from domainbed_sharp.data.environments import n_cores
 from domainbed_sharp.errors import Stopped
+from domainbed_sharp.sweep import preload
 from domainbed_sharp.sweep.worker import work
 from domainbed_sharp.train.signals import deferred_stop
 
@@ -58,10 +59,10 @@ class _Worker:
         self.slot, self.fit = slot, False
         environment = dict(os.environ) | ({"DOMAINBED_PATH": str(checkout)} if checkout else {})
         # A fork's own modules may touch the GPU when they are imported, which the server must not.
-        server = environment | {"DBSHARP_PRELOAD_CHECKOUT": "1" * bool(checkout and slot.gpus is None)}
+        server = environment | {preload.VARIABLE: "domainbed" if checkout and slot.gpus is None else "standalone"}
         environment |= {} if slot.gpus is None else {"CUDA_VISIBLE_DEVICES": slot.gpus}
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([f"{__package__}.preload"])
+        context.set_forkserver_preload([preload.__name__])
         self.connection, theirs = context.Pipe()
         self.process: Any = context.Process(
             target=work, args=(theirs, slot.threads, environment, bool(checkout), reuse)

@@ -144,7 +144,7 @@ class DomainBed(Catalogue):
         return seed + n_earlier + 1
 
     def accuracy(self, model: Any, batches: Iterable[Batch], device: str) -> float:
-        weights = [None] * ("weights" in inspect.signature(self._misc.accuracy).parameters)  # which a fork may lack
+        weights = [None] * (len(inspect.signature(self._misc.accuracy).parameters) != 3)  # a fork may have dropped it
         with staying_on(device):
             return self._misc.accuracy(model, batches, *weights, device)
 
