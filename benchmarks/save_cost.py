@@ -2,7 +2,8 @@
 
     python benchmarks/save_cost.py [FOLDER]
 
-The state does not depend on the size of the pictures, so they are small here. FOLDER chooses the disk.
+The state does not depend on the size of the pictures, so they are small here. With a learning rate of 0 SWAD's
+valley stays open, which is its largest state. FOLDER chooses the disk.
 """
 
 import contextlib
@@ -43,6 +44,7 @@ with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as s
     for network, algorithm in (("resnet18", "ERM"), ("resnet50", "ERM"), ("resnet50", "SAM+SWAD")):
         folder = Path(scratch, network + algorithm)
         hparams = {"backbone": f"timm:{network}.a1_in1k", "image_size": 32, "batch_size": 2, "average_bn_batches": 1}
+        hparams |= {"lr": 0, "freeze_bn": True}
         flags = ["--dataset=Folders", f"--data_dir={scratch}/data", f"--hparams={json.dumps(hparams)}", "--bounds"]
         flags += ["--steps=9", "--checkpoint_freq=2", "--save_minutes=0", f"--algorithm={algorithm}"]
         saves.clear()

@@ -3,11 +3,15 @@
 import json
 import os
 import subprocess
+import time
 
 import pytest
-from support import wait_until
+from support import TINY, described, wait_until
 
-pytestmark = pytest.mark.skipif(
+from domainbed_sharp.records.job import Job
+from domainbed_sharp.sweep import slurm as slurm_module
+
+needs_slurm = pytest.mark.skipif(
     not os.environ.get("DBSHARP_TEST_SLURM"), reason="needs the one-node Slurm of .ci/slurm, and DBSHARP_TEST_SLURM=1"
 )
 
@@ -34,6 +38,7 @@ def slurm(*words):
     return subprocess.run(words, capture_output=True, text=True, check=True).stdout
 
 
+@needs_slurm
 def test_arrays_are_split_capped_and_requeued(dbsharp, tmp_path):
     out = tmp_path / "it's a sweep"
     (tmp_path / "spec.toml").write_text(SPEC)
@@ -64,3 +69,18 @@ def test_arrays_are_split_capped_and_requeued(dbsharp, tmp_path):
         assert sum("Resuming after" in log.read_text() for log in out.glob("*/err.txt")) == 1
     finally:
         subprocess.run(["scancel", *ids], capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("progress", "seconds_left", "requeued"), [(True, 30, True), (False, 30, False), (False, 999, True)]
+)
+def test_only_a_whole_time_limit_without_progress_ends_a_task(
+    stopped, tmp_path, monkeypatch, progress, seconds_left, requeued
+):
+    jobs, task = [Job({"output_dir": str(tmp_path)})], slurm_module.Task()
+    stopped(*TINY, "--output_dir", tmp_path, steps=2)
+    task._before = slurm_module._achieved(jobs)
+    if progress:
+        stopped(*TINY, "--output_dir", tmp_path, steps=3)
+    monkeypatch.setattr(slurm_module, "_of_this_task", lambda field: str(int(time.time()) + seconds_left))
+    assert (task.checkpoint(jobs, None) is not None) == requeued == (not described(tmp_path)["error"])

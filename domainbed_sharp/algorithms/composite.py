@@ -42,13 +42,13 @@ class Composite(nn.Module):
         self._averaged_from: int | None = None
 
     def __getattr__(self, name: str) -> Any:
-        """A fork's script may use its algorithm's own attributes and methods."""
+        """A fork's script may use its algorithm's own attributes and methods. They are those of what is trained."""
         try:
             return super().__getattr__(name)
         except AttributeError:
             if name.startswith("_") or "base" not in vars(self).get("_modules", ()):
                 raise
-            return getattr(self.predictor(), name)
+            return getattr(self.base, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """It may also replace one, as by wrapping the network in DataParallel."""

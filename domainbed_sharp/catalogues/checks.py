@@ -16,7 +16,7 @@ from domainbed_sharp.records.settings import HookSettings
 
 TASKS = ("domain_generalization", "domain_adaptation")
 IMAGE_SIZE = HParam("image_size", 224, low=8, high=1024)
-COMMON = (HParam("batch_size", 1, low=1), HParam("lr", 0.0), HParam("weight_decay", 0.0), IMAGE_SIZE)
+COMMON = (HParam("batch_size", 1, low=1), HParam("lr", 0.0), HParam("weight_decay", 0.0))
 # Those of DomainBed's own that end in a crash beyond these limits.
 DOMAINBEDS = (
     HParam("mixup_alpha", 0.2, low=1e-9),
@@ -73,13 +73,10 @@ def job_problems(catalogue: Catalogue, job: Job) -> list[str]:
 
 def data_problems(catalogue: Catalogue, job: Job, output_dir: str) -> list[str]:
     """These read the files, so a sweep asks once for each dataset."""
-    name = job.args["dataset"]
-    with revisions.under(job.execution.revision or revisions.LATEST):
-        return (
-            caught(lambda: catalogue.check_data(name, job.args["data_dir"], output_dir))
-            if name in catalogue.datasets
-            else []
-        )
+    if (name := job.args["dataset"]) not in catalogue.datasets:
+        return []
+    with revisions.under(job.execution.revision):
+        return caught(lambda: catalogue.check_data(name, job.args["data_dir"], output_dir))
 
 
 def _script_problems(catalogue: Any, job: Job) -> Iterator[str]:
@@ -110,10 +107,11 @@ def _check_test_envs(catalogue: Catalogue, args: Mapping[str, Any]) -> None:
 
 def _hparam_problems(catalogue: Catalogue, args: Mapping[str, Any], hparams: dict[str, Any]) -> Iterator[str]:
     recipe = catalogue.recipe(args["algorithm"])
-    for hparam in (*COMMON, *DOMAINBEDS, *recipe.search_space()):
+    registered = catalogue.registry_hparams(args["algorithm"], args["dataset"], None)
+    for hparam in (*COMMON, *DOMAINBEDS, *[IMAGE_SIZE] * (IMAGE_SIZE.name not in registered), *recipe.search_space()):
         if hparam.name in hparams and (problem := hparam.problem(hparams[hparam.name])):
             yield problem
-    for name, default in catalogue.registry_hparams(args["algorithm"], args["dataset"], None).items():
+    for name, default in registered.items():
         # "false" in quotes would count as true.
         if isinstance(default, bool) and hparams[name] not in (True, False, *QUOTED_TRUE):
             yield f"The hyper-parameter {name} must be true or false, without quotes, not {hparams[name]!r}."

@@ -63,8 +63,9 @@ class Hook:
             better = best is None or current.evaluation.validation_accuracy() > best.evaluation.validation_accuracy()
             if better or self.run.settings.measures:
                 current.weights = weights.copy_state(self.run.algorithm)
-            # Any checkpoint may turn out to be the last, since a fork may stop early.
-            state.best, state.last = current if better else best, current
+            # The readouts can be large. But a fork's script may stop early, and make any checkpoint the last.
+            may_be_last = step >= self.run.n_steps - 1 or self.run.execution.loop == "script"
+            state.best, state.last = current if better else best, current if may_be_last else None
             rows = current.evaluation.rows(step)
             self._folder.append(self._folder.rows_file("sharpness"), rows)
         return rows
@@ -75,9 +76,9 @@ class Hook:
         with self._guarded():
             if best and not self.run.args["skip_model_save"]:
                 saved = self.run.model_file(best.weights) | {"model_step": best.step}
-                weights.write_model_file(
-                    folder.best_model if self.run.execution.loop == "native" else folder.vacant_best_model(), saved
-                )
+                # A resumed run may meet its own file, and a script's run starts with none of ours.
+                path = folder.best_model if self.run.execution.loop == "native" else folder.vacant_best_model()
+                weights.write_model_file(path, saved)
         return best.step if best else None
 
     def measure(self) -> list[Row]:

@@ -12,10 +12,10 @@ _current: ContextVar[tuple[int, dict[str, int]] | None] = ContextVar("revision",
 
 
 @contextmanager
-def under(revision: int) -> Iterator[dict[str, int]]:
-    """Yields the corrections that come to apply within the block, for `revisions` in run.json."""
+def under(revision: int | None) -> Iterator[dict[str, int]]:
+    """Yields the corrections that come to apply within the block, for `revisions` in run.json. None is the latest."""
     applied: dict[str, int] = {}
-    token = _current.set((revision, applied))
+    token = _current.set((revision or LATEST, applied))
     try:
         yield applied
     finally:

@@ -61,7 +61,7 @@ def launch(spec: Spec, flags: Spec, confirmed: bool, strict: bool = False) -> in
     sweep, launcher = Sweep(spec["output_dir"]), spec["command_launcher"]
     catalogue: Any = get_catalogue(jobs[0].execution.engine)
     if spec.get("data_dir") and os.path.isdir(spec["data_dir"]):
-        with revisions.under(jobs[0].execution.revision or revisions.LATEST):
+        with revisions.under(jobs[0].execution.revision):
             preflight.check_same_data(jobs, spec["existing"], catalogue, sweep.root)
     states = sweep.states([job.folder for job in jobs])
     print(summary(states), *preflight.job_lines(jobs), sep="\n", file=sys.stderr)

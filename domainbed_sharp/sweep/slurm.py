@@ -33,9 +33,10 @@ class Task:
         try:
             failures = run_in_pool(jobs, pool.local_slots(1))
         except Stopped as stop:
-            # Now that the run is saved, submitit's own handler gets the signal, and asks `checkpoint`.
-            # After a SIGTERM it is for Slurm to requeue, which it does unless the task was cancelled.
-            signal.raise_signal(stop.number)
+            # Now that the run is saved, submitit's own handler gets its signal, and asks `checkpoint`.
+            # A task that Slurm is ending, as after scancel, is no longer running and must stay ended.
+            if _of_this_task("%T") == "RUNNING":
+                signal.raise_signal(signal.SIGUSR2)
             raise SystemExit(128 + stop.number) from None
         if failures:
             raise RuntimeError(f"{failures} runs failed. See `dbsharp sweep status`.")
@@ -60,10 +61,15 @@ def _achieved(jobs: list[Job]) -> list[int]:
     return [-1 if f.done.exists() else p.saved if p else 0 for f, p in zip(folders, saved, strict=True)]
 
 
+def _of_this_task(field: str) -> str:
+    command = ["squeue", "--noheader", f"--jobs={submitit.JobEnvironment().job_id}", f"--format={field}"]
+    in_seconds = os.environ | {"SLURM_TIME_FORMAT": "%s"}
+    return subprocess.run(command, capture_output=True, text=True, env=in_seconds).stdout.strip()
+
+
 def _out_of_time() -> bool:
-    command = ["squeue", "--noheader", f"--jobs={submitit.JobEnvironment().job_id}", "--format=%e"]
-    end = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"SLURM_TIME_FORMAT": "%s"}).stdout
-    return end.strip().isdecimal() and int(end) - time.time() < WARNING_SECONDS + 70
+    end = _of_this_task("%e")
+    return end.isdecimal() and int(end) - time.time() < WARNING_SECONDS + 70
 
 
 def check_available() -> None:

@@ -41,7 +41,7 @@ class Attempt(ExitStack):
         self._seeds = seeds_of(job.args, job.execution)
 
     def __enter__(self) -> "Attempt":
-        self._revisions = self.enter_context(revisions.under(self.execution.revision or revisions.LATEST))
+        self._revisions = self.enter_context(revisions.under(self.execution.revision))
         self.enter_context(self.catalogue.building(self.catalogue.hparams(self.job.args)))
         self.enter_context(self.catalogue.explaining_faults(self.job.args["algorithm"]))
         self._arithmetic = self.enter_context(Arithmetic())

@@ -173,9 +173,7 @@ class ScriptLoop:
 
     def _accuracy(self, original: Any, network: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         hook = self._hook
-        # DataParallel and torch.compile keep what they wrap.
-        wrapped = [network, *(getattr(network, name, None) for name in ("module", "_orig_mod"))]
-        if hook is None or not any(each is hook.run.algorithm for each in wrapped) or loader not in self._keys:
+        if hook is None or network is not hook.run.algorithm or loader not in self._keys:
             return original(network, loader, *args, **kwargs)
         if (step := self._variable("step")) == self._closed:
             return original(network, loader, *args, **kwargs)

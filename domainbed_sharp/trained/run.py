@@ -44,7 +44,6 @@ class TrainedRun:
         self.catalogue, self.hparams = catalogue_of(saved), saved_hparams(saved)
         self.args = TRAIN_DEFAULTS | saved["args"] | ({"data_dir": str(data_dir)} if data_dir else {})
         self.execution = replace(self._description.executed, device=torch.device(device).type)
-        self.revision = self.execution.revision or revisions.LATEST
         self._input_shape = tuple(saved["model_input_shape"])
         with forked_generators():
             self.model = build_predictor(saved).to(device)
@@ -53,7 +52,7 @@ class TrainedRun:
     def dataset(self) -> Any:
         hparams = self.hparams | ({} if self._augment else {"data_augmentation": False})
         # The dataset comes straight after seeding: MNIST's environments are dealt by the global generator.
-        with forked_generators(seeds_of(self.args, self.execution).data), revisions.under(self.revision):
+        with forked_generators(seeds_of(self.args, self.execution).data), revisions.under(self.execution.revision):
             self.catalogue.check_data(self.args["dataset"], self.args["data_dir"])
             dataset = self.catalogue.make_dataset(self.args, hparams, self.execution)
         now = data_print(dataset), class_names(dataset), environment_names(dataset)
