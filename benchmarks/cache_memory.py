@@ -23,7 +23,7 @@ with tempfile.TemporaryDirectory() as scratch:
         sys.argv[1],
         "--fast",
         "--hparams",
-        '{"backbone": "cnn", "batch_size": 2}',
+        '{"backbone": "mlp", "mlp_width": 4, "batch_size": 2}',
     ]
     command = [sys.executable, "-m", "domainbed_sharp", "train", *flags, "--steps", "1000000"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

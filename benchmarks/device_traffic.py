@@ -26,7 +26,7 @@ def sent(steps, *more, **environment):
             "--output_dir",
             folder,
         ]
-        flags += ["--hparams", '{"backbone": "cnn", "batch_size": 16}', *more]
+        flags += ["--hparams", '{"backbone": "mlp", "mlp_width": 4, "batch_size": 16}', *more]
         command = [sys.executable, PRETEND, "domainbed_sharp", "train", *flags]
         printed = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ | environment)
     return int(re.search(r"'bytes to the device': (\d+)", printed.stderr)[1])

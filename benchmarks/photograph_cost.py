@@ -52,7 +52,7 @@ ours = [*(map(os.path.abspath, args.through) if args.through else ["-m"]), "doma
 ours += ["--precision", args.precision, *["--compile"] * args.compile]
 seconds, rates = {}, {}
 with tempfile.TemporaryDirectory() as scratch:
-    small = json.dumps({"backbone": "cnn", "batch_size": 1})
+    small = json.dumps({"backbone": "mlp", "mlp_width": 4, "batch_size": 1})
     warm = ["--hparams", small, "--steps", 1, "--bounds", "--output_dir", f"{scratch}/warm"]
     wall_seconds("-m", "domainbed_sharp", "train", "--fast", *flags, *warm)
     for mode, words in (("plain", plain_train(name)), ("fast", ours)):
