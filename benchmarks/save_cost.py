@@ -3,7 +3,7 @@
     python benchmarks/save_cost.py [FOLDER]
 
 The state does not depend on the size of the pictures, so they are small here. With a learning rate of 0 SWAD's
-valley stays open, which is its largest state. FOLDER chooses the disk.
+valley stays open. FOLDER chooses the disk.
 """
 
 import contextlib

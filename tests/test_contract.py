@@ -39,11 +39,13 @@ CASES = [
 
 
 @pytest.fixture
-def rough(monkeypatch):
+def rough(monkeypatch, algorithm):
     """No download, and few iterations: other tests check the values."""
     for owner, name in ((torchvision.models, "resnet18"), (timm, "create_model")):
         build = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, build=build, pretrained=None, **named: build(*args, **named))
+    if algorithm == "IGA":  # it differentiates twice, so DomainBed too trains it only with TIMM_FUSED_ATTN=0
+        monkeypatch.setattr(timm.layers.config, "_USE_FUSED_ATTN", 0)
     for measure, (name, value) in product(MEASURES.values(), {"probes": 2, "pairs": 2, "steps": 1}.items()):
         monkeypatch.setattr(measure, name, value, raising=False)
     import scipy.sparse.linalg as linalg
