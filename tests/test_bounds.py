@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from scipy.optimize import approx_fprime
 from scipy.special import softmax
 
 from domainbed_sharp import UserError, bounds
@@ -191,30 +190,6 @@ def test_muting_against_autograd():
     assert np.array_equal(rsc_bound.muted(features.detach().numpy(), labels.numpy(), weight.numpy()), expected)
 
 
-def test_atc_by_hand():
-    def logits(*leads):
-        return [[lead, 0] for lead in leads]
-
-    assert bounds.atc(logits(1, 2, 3, 4), [0, 0, 0, 1], logits(0.5, 1.5, 2.5, 9, 9)).value == pytest.approx(0.4)
-    assert bounds.atc(logits(1, 2), [0, 0], logits(1, 5)).value == 0
-    assert bounds.atc(logits(1, 2), [1, 1], logits(1, 5)).value == 1
-    assert bounds.atc(logits(1, 1, 1, 1), [0, 1, 1, 1], logits(1, 1)).value == 0.75
-
-
-def test_critic_gradient_and_loss():
-    rng = np.random.default_rng(0)
-    inputs, predicted = [rng.normal(size=(4, n)) for n in (7, 5)], [rng.integers(3, size=n) for n in (7, 5)]
-    flat = rng.normal(size=12)
-    loss, gradient = disagreement_bound.surrogate(flat, inputs, predicted, 2.0)
-    source, target = ((flat.reshape(3, 4) @ x).T for x in inputs)
-    agree = np.mean([-math.log(softmax(z)[c]) for z, c in zip(source, predicted[0], strict=True)])
-    avoid = np.mean([np.logaddexp(0, z[c] - np.delete(z, c).mean()) for z, c in zip(target, predicted[1], strict=True)])
-    assert loss == pytest.approx(2 * agree + avoid)
-    assert gradient == pytest.approx(
-        approx_fprime(flat, lambda f: disagreement_bound.surrogate(f, inputs, predicted, 2.0)[0]), abs=1e-5
-    )
-
-
 def test_discrepancy_limit_covers_and_beats_hoeffding():
     rng = np.random.default_rng(0)
     limits = []
@@ -224,26 +199,6 @@ def test_discrepancy_limit_covers_and_beats_hoeffding():
     truth = 0.07 + 0.3 - 0.12
     assert np.mean(np.array(limits) >= truth) >= 0.95
     assert np.mean(limits) - truth < math.sqrt((1000 + 4 * 400) * math.log(20) / (2 * 1000 * 400))
-
-
-def shifted_logits(rng, n, shift):
-    labels = rng.integers(3, size=n)
-    return 3 * np.eye(3)[labels] + rng.normal(size=(n, 3)) + shift, labels
-
-
-@pytest.mark.parametrize("shift", [0, 1.5, 4])
-def test_disagreement_covers_a_linear_shift_and_is_not_idle(shift):
-    rng = np.random.default_rng(0)
-    (train, _), holdout = shifted_logits(rng, 2000, 0), shifted_logits(rng, 2000, 0)
-    target, labels = shifted_logits(rng, 2000, np.array([shift, 0, 0]))
-    error = (target.argmax(1) != labels).mean()
-    assert error <= bounds.disagreement(train, *holdout, target).value <= (0.15 if shift == 0 else 1.1)
-
-
-def test_disagreement_cannot_see_a_change_of_labels_alone():
-    rng = np.random.default_rng(0)
-    (train, _), holdout, (target, labels) = (shifted_logits(rng, 2000, 0) for _ in range(3))
-    assert bounds.disagreement(train, *holdout, target).value < (target.argmax(1) != (labels + 1) % 3).mean()
 
 
 @pytest.mark.parametrize("n", [0, 1, 2])

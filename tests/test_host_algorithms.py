@@ -21,7 +21,7 @@ def with_dropout(host, name, **hparams):
     return algorithm.state_dict()
 
 
-@pytest.mark.parametrize("base", sorted(soundness.SOUND))
+@pytest.mark.parametrize("base", [*sorted(soundness.SOUND), "ConvRSC"])
 @skip_what_the_checkout_cannot_run()
 def test_rules_of_size_zero_are_the_base(host, base):
     if base == "RDM" or (base not in host.bases and base != "ConvRSC"):

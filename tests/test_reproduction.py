@@ -36,6 +36,12 @@ def analysis(monkeypatch, capsys):
         "rotated_mnist": 144,
         "pacs_features": 420,
         "leave_one_out": 213,
+        "soups": 180,
+        "swad": 66 * 18,
+        "sagm": 66 * 36,
+        "miro_swad": 66 * 18,
+        "diwa": 66 * 20,
+        "eoa": 66 * 6,
     }.items(),
 )
 def test_shipped_specs(host, tmp_path, name, count):

@@ -67,7 +67,7 @@ class Composite(nn.Module):
         self._sources = sources
         if self._rule:
             self._rule.prepare(self.base)
-        if self._rule and self._recipe.base not in soundness.SOUND:
+        if self._rule and not self._recipe.known_base:
             soundness.check_one_step(self._recipe.base, self.base, sources)
         if self._recipe.averager:
             self._averager = AVERAGERS[self._recipe.averager](self.hparams, sources.n_steps)

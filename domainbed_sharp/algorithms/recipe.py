@@ -1,7 +1,7 @@
 """Algorithm names: BASE[+STEP][+AVERAGER]."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from domainbed_sharp.algorithms import soundness
@@ -11,6 +11,7 @@ from domainbed_sharp.algorithms.conv_rsc import ConvRSC
 from domainbed_sharp.algorithms.fam import FAM
 from domainbed_sharp.algorithms.hparams import HParam
 from domainbed_sharp.algorithms.interface import StepRule
+from domainbed_sharp.algorithms.miro import MIRO
 from domainbed_sharp.algorithms.sam import ASAM, GSAM, SAGM, SAM
 from domainbed_sharp.algorithms.swad import SWAD
 from domainbed_sharp.errors import UserError, unknown
@@ -21,7 +22,7 @@ STEP_RULES: Registry[StepRule] = Registry(
 )
 AVERAGERS: Registry[Averager] = Registry("averager", "averagers", Averager, {"SWA": SWA, "SWAD": SWAD})
 # Bases of our own. Each is mixed into the catalogue's ERM, which gives it a network and an optimiser.
-BASES = {"ConvRSC": ConvRSC}
+BASES: dict[str, Any] = {"ConvRSC": ConvRSC, "MIRO": MIRO}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Recipe:
     base: str = "ERM"
     step_rule: str | None = None
     averager: str | None = None
+    own_base: bool = field(default=False, repr=False)  # one of BASES, and not a fork's algorithm of that name
 
     @classmethod
     def parse(cls, name: str, catalogue_bases: Collection[str]) -> "Recipe":
@@ -50,11 +52,11 @@ class Recipe:
                 f"The algorithm {name[:80]!r} is not of the form BASE[+STEP][+AVERAGER], as in CORAL+SAM+SWAD. "
                 f"Step rules: {', '.join(STEP_RULES)}. Averagers: {', '.join(AVERAGERS)}."
             )
-        return cls(base, step_rule, averager)
+        return cls(base, step_rule, averager, base not in catalogue_bases)
 
     def base_class(self, catalogue_bases: Mapping[str, type]) -> type:
         """The class to build. Refuses a step rule on a base that it would be unsound for."""
-        if self.base not in catalogue_bases:
+        if self.own_base:
             return type(self.base, (BASES[self.base], catalogue_bases["ERM"]), {})
         reason = self.step_rule and soundness.unsound_reason(self.base, catalogue_bases[self.base])
         if reason:
@@ -63,9 +65,14 @@ class Recipe:
             )
         return catalogue_bases[self.base]
 
+    @property
+    def known_base(self) -> bool:
+        """Whether we know how it trains and predicts, or have to try that out."""
+        return self.own_base or self.base in soundness.SOUND or self.base in soundness.UNSOUND
+
     def search_space(self) -> list[HParam]:
         """The hyper-parameters that we add to the base's."""
-        space: list[HParam] = [*BASES[self.base].search_space] if self.base in BASES else []
+        space: list[HParam] = [*BASES[self.base].search_space] if self.own_base else []
         if self.step_rule:
             space += STEP_RULES[self.step_rule].search_space
         if self.averager:

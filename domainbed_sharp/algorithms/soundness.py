@@ -13,7 +13,7 @@ from domainbed_sharp.state.isolation import forked_generators
 
 SOUND = frozenset(
     {"ERM", "Mixup", "CORAL", "MMD", "SD", "IRM", "VREx", "IB_ERM", "IB_IRM", "EQRM", "RDM", "IGA", "CAD"}
-    | {"CondCAD", "CausIRL_CORAL", "CausIRL_MMD", "SelfReg", "ARM", "GroupDRO", "MTL", "RSC", "ConvRSC"}
+    | {"CondCAD", "CausIRL_CORAL", "CausIRL_MMD", "SelfReg", "ARM", "GroupDRO", "MTL", "RSC"}
 )
 UNSOUND = {
     name: reason

@@ -15,6 +15,7 @@ class Bound:
     """`status` is certificate, conditional, estimate or diagnostic.
 
     `reads` is source, target_inputs or target_labels. `value` is None where there is a `reason`.
+    A `flag` says why the value's assumption is in doubt.
     """
 
     status: str
@@ -24,6 +25,7 @@ class Bound:
     terms: dict[str, Any] = field(default_factory=dict)
     max_loss: float = 1.0
     reason: str | None = None
+    flag: str | None = None
 
     @property
     def vacuous(self) -> bool | None:
@@ -39,13 +41,16 @@ class Bound:
     def missing(self, reason: str = "A sample is empty.") -> "Bound":
         return replace(self, reason=reason)
 
+    def flagged(self, doubt: str) -> "Bound":
+        return replace(self, flag=" ".join(filter(None, [self.flag, doubt])) or None)
+
     def assuming(self, assumption: str) -> "Bound":
         """The same value, with one more condition for it to hold."""
         status = "conditional" if self.status == "certificate" else self.status
         return replace(self, status=status, assumes=" ".join(filter(None, [self.assumes, assumption])))
 
 
-def check_delta(delta: float, candidates: int = 1) -> None:
+def check_delta(delta: float, candidates: float = 1) -> None:
     if not 0 < delta < 1:
         raise UserError(f"delta must lie between 0 and 1, such as 0.05, not {delta}.")
     if candidates < 1:

@@ -19,7 +19,7 @@ WORST_SOURCE = Bound("conditional", "source", "The target is a mixture of the so
 
 
 def binomial(
-    losses: ArrayLike | Tally, *, max_loss: float | None = None, delta: float = 0.05, candidates: int = 1
+    losses: ArrayLike | Tally, *, max_loss: float | None = None, delta: float = 0.05, candidates: float = 1
 ) -> Bound:
     """The one-sided Clopper-Pearson limit of the error, or the kl inversion for another bounded loss.
 
@@ -42,7 +42,7 @@ def worst_source(
     *,
     max_loss: float | None = None,
     delta: float = 0.05,
-    candidates: int = 1,
+    candidates: float = 1,
 ) -> Bound:
     """The largest `binomial` limit among the sources' held-out samples, with δ shared among them."""
     check_delta(delta, candidates)

@@ -1,5 +1,6 @@
 """How far a sample's frequencies can lie from the truth."""
 
+import bisect
 import math
 
 from scipy.optimize import brentq
@@ -17,6 +18,18 @@ def clopper_pearson(k: int, n: int, delta: float) -> float:
     return 1.0 if k >= n else float(betainccinv(k + 1, n - k, delta))
 
 
+def hypergeometric_limit(k: int, n: int, population: int, delta: float) -> int:
+    """The most events in a population at which k or fewer in n draws without replacement have probability over delta.
+
+    >>> hypergeometric_limit(0, 75, 1000, 0.05), hypergeometric_limit(3, 20, 20, 0.05)
+    (37, 3)
+    """
+    from scipy.stats import hypergeom
+
+    counts = range(k, population - (n - k) + 1)
+    return counts[bisect.bisect(counts, False, key=lambda count: hypergeom.cdf(k, population, count, n) <= delta) - 1]
+
+
 def kl_upper(mean: float, n: int, delta: float) -> float:
     """The largest q with kl(mean ‖ q) ≤ ln(1/δ)/n: Hoeffding's bound for the mean of values in [0, 1]."""
 
@@ -24,7 +37,7 @@ def kl_upper(mean: float, n: int, delta: float) -> float:
         return rel_entr(mean, q) + rel_entr(1 - mean, 1 - q) + math.log(delta) / n
 
     top = 1 - 1e-15
-    return 1.0 if mean >= top or excess(top) <= 0 else brentq(excess, mean, top)
+    return 1.0 if mean >= top or not delta or excess(top) <= 0 else brentq(excess, mean, top)
 
 
 def mean_upper(tally: Tally, delta: float) -> float:

@@ -24,9 +24,18 @@ class Definition:
     losses: tuple[str, ...]
     needs: Needs
     on_sources: bool  # whether each source environment gets a row too
+    version: int  # of its method; the values of two versions are never pooled
+
+    @property
+    def stamp(self) -> dict[str, int]:
+        return {"version": self.version} if self.version > 1 else {}
 
 
 def defines(
-    kind: Bound, needs: Needs = Needs.LOGITS, losses: tuple[str, ...] = ("zero_one",), on_sources: bool = False
+    kind: Bound,
+    needs: Needs = Needs.LOGITS,
+    losses: tuple[str, ...] = ("zero_one",),
+    on_sources: bool = False,
+    version: int = 1,
 ) -> Callable[[Compute], Definition]:
-    return lambda compute: Definition(compute, kind, losses, needs, on_sources)
+    return lambda compute: Definition(compute, kind, losses, needs, on_sources, version)

@@ -21,8 +21,9 @@ class Evidence:
     sources: list[int]
     targets: list[int]
     settings: HookSettings
-    candidates: int  # the models among which the source out-splits may have chosen this one
+    candidates: float  # the models among which the source out-splits may have chosen this one
     n_parameters: int
+    hides_domains: bool = False
     _kept: dict[Callable, Any] = field(default_factory=dict)
 
     @property

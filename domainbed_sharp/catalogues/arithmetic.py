@@ -112,8 +112,8 @@ class Arithmetic(ExitStack):
             minibatches = next(sources.minibatches(sources.seed))
             trial_update(copy.deepcopy(base), minibatches)
         self._watch = None
-        if any(twice) or recipe.base == "ConvRSC":
-            why = "differentiates its featurizer twice" if any(twice) else "edits the layers of its featurizer"
+        if any(twice) or recipe.own_base:
+            why = "differentiates its featurizer twice" if any(twice) else "hooks into the layers of its featurizer"
             warnings.give("not_compiled", f"{recipe.base} {why}, so it runs uncompiled.", "Leave out --compile.")
             return False
         return True

@@ -24,6 +24,7 @@ from domainbed_sharp.records import revisions
 from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
+from domainbed_sharp.records.search import grid_point, searched_grid
 from domainbed_sharp.state.isolation import forked_generators
 
 Key = tuple[int, str]
@@ -81,6 +82,10 @@ class Catalogue(ABC):
         if issubclass(cls := self.dataset_class(dataset), Environments):
             cls.check(data_dir, output_dir)
 
+    def picture_folder(self, dataset: str) -> str | None:
+        """Where in --data_dir the dataset's tree of domain/class/picture lies, if it is one."""
+        return "" if dataset == "Folders" else None
+
     def network_hparams(self, hparams: Mapping[str, Any]) -> Mapping[str, Any]:
         """`hparams` without a `backbone` that is the catalogue's own, and so not for us to read."""
         return hparams
@@ -109,12 +114,21 @@ class Catalogue(ABC):
         values = {name: hparams_module.plain(value) for name, value in values.items()}
         return values | hparams_module.draw(recipe.search_space(), dataset, seed)
 
+    def drawn_hparams(self, args: Mapping[str, Any], algorithm: str, dataset: str, seed: int | None) -> dict[str, Any]:
+        """The registry's draw. Where a grid is searched, it is the defaults with the run's point of the grid."""
+        grid = searched_grid(parse_hparams(args["hparams"]))
+        return self.registry_hparams(algorithm, dataset, None if grid else seed) | grid_point(
+            grid, args["hparams_seed"]
+        )
+
     def hparams(self, args: Mapping[str, Any]) -> dict[str, Any]:
         seed = seed_hash(args["hparams_seed"], args["trial_seed"]) if args["hparams_seed"] else None
-        return self.registry_hparams(args["algorithm"], args["dataset"], seed) | parse_hparams(args["hparams"])
+        return self.drawn_hparams(args, args["algorithm"], args["dataset"], seed) | parse_hparams(args["hparams"])
 
-    def search(self, algorithm: str, dataset: str) -> dict[str, str]:
-        """The hyper-parameters that a random draw can change, each with a fingerprint of some of its draws."""
+    def search(self, algorithm: str, dataset: str, typed: Mapping[str, Any] | None = None) -> dict[str, str]:
+        """The hyper-parameters that a draw can change, each with a fingerprint of some of its draws."""
+        if grid := searched_grid(typed or {}):
+            return {name: digest(values)[:8] for name, values in grid.items()}
         defaults = self.registry_hparams(algorithm, dataset, None)
         draws = [self.registry_hparams(algorithm, dataset, seed) for seed in range(1, 17)]
         values = {name: [draw.get(name) for draw in draws] for name in defaults}
@@ -144,12 +158,18 @@ class Catalogue(ABC):
         if side:
             resize_dataset(dataset, side)
 
+    def _fitted_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
+        dataset = self.open_dataset(args, hparams, execution)
+        self._fit_to_network(dataset, self.network_hparams(hparams))
+        return dataset
+
+    def unaugmented_pictures(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
+        return self._fitted_dataset(args, {**hparams, "data_augmentation": False}, execution)
+
     def make_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
-        frozen = hparams.get("frozen_features")
-        images = self.open_dataset(args, {**hparams, "data_augmentation": False} if frozen else hparams, execution)
-        self._fit_to_network(images, self.network_hparams(hparams))
-        if not frozen:
-            return images
+        if not (frozen := hparams.get("frozen_features")):
+            return self._fitted_dataset(args, hparams, execution)
+        images = self.unaugmented_pictures(args, hparams, execution)
         # Forked, so that the run which fills the cache trains like those that find it full.
         with forked_generators():
             return FrozenFeatures(images, frozen, default_device())

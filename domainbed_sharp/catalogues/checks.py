@@ -12,6 +12,7 @@ from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.measures import MEASURES
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job, argument_problems
+from domainbed_sharp.records.search import GRID_SEARCH, searched_grid
 from domainbed_sharp.records.settings import HookSettings
 
 TASKS = ("domain_generalization", "domain_adaptation")
@@ -66,8 +67,8 @@ def job_problems(catalogue: Catalogue, job: Job) -> list[str]:
         ]
     if args["dataset"] in catalogue.datasets:
         found += caught(lambda: _check_test_envs(catalogue, args))
-    if not names and not caught(lambda: catalogue.hparams(args)):
-        found += _hparam_problems(catalogue, args, catalogue.hparams(args))
+    if not names:
+        found += caught(lambda: found.extend(_hparam_problems(catalogue, args, catalogue.hparams(args))))
     return found
 
 
@@ -124,8 +125,10 @@ def _hparam_problems(catalogue: Catalogue, args: Mapping[str, Any], hparams: dic
         if args["dataset"] == "Folders":
             yield """Folders needs a backbone on this engine: --hparams '{"backbone": "timm:resnet18"}'."""
         backbone = "mlp"
-    if recipe.base == "ConvRSC" and backbone == "mlp":
+    if recipe.own_base and recipe.base == "ConvRSC" and backbone == "mlp":
         yield 'ConvRSC masks convolutional maps, and the MLP has no convolutions. Use the backbone "cnn".'
+    if recipe.own_base and recipe.base == "MIRO" and backbone in ("mlp", "cnn"):
+        yield 'MIRO needs a pretrained ResNet or transformer. Use a backbone such as "timm:resnet18.a1_in1k".'
 
 
 def quoted_switches(given: Mapping[str, Any]) -> list[str]:
@@ -138,7 +141,8 @@ def quoted_switches(given: Mapping[str, Any]) -> list[str]:
 
 def unknown_hparams(catalogue: Catalogue, given: Mapping[str, Any], pairs: list[tuple[str, str]]) -> list[str]:
     """Messages for the names in `given` that none of the (algorithm, dataset) pairs has."""
-    known = ["backbone", "frozen_features", "image_size", *(hparam.name for hparam in every_hparam())]
+    given = {**given, **searched_grid(given)}
+    known = ["backbone", "frozen_features", "image_size", GRID_SEARCH, *(hparam.name for hparam in every_hparam())]
     # An older DomainBed lacks these switches, and always behaves as these values ask.
     known += [name for name, old in (("freeze_bn", True), ("resnet50_augmix", False)) if given.get(name) is old]
     known += ["freeze_bn"] if chosen_backbone(given) else []

@@ -11,7 +11,9 @@ from domainbed_sharp.errors import describe
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.measures.head import HeadTap, NoHead, logits_of
 from domainbed_sharp.measures.readout import Readout
+from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.predicted import PREDICTED_EXAMPLES, Predicted
 
 # For each of three samples: the source in-splits, the source out-splits and the target in-splits.
 SAMPLE_BYTES = 64 * 2**20
@@ -61,6 +63,19 @@ class Evaluation:
 
     def validation_accuracy(self) -> float:
         return float(np.mean([self.accuracies[env, "out"] for env in self._run.source_envs]))
+
+    def predicted(self) -> Predicted | None:
+        run = self._run
+        sources: list[Any] = [self.readouts[env, "out"].sample for env in run.source_envs]
+        targets: dict[str, Any] = {str(env): self.readouts[env, "in"].sample for env in run.targets}
+        if not all([*sources, *targets.values()]):
+            return None
+        each = max(1, PREDICTED_EXAMPLES // len(sources))
+        return Predicted(
+            digest(sample.labels[:each].tobytes() for sample in sources),
+            [label for sample in sources for label in sample.logits[:each].argmax(1).tolist()],
+            {env: sample.logits[:PREDICTED_EXAMPLES].argmax(1).tolist() for env, sample in targets.items()},
+        )
 
     def rows(self, step: int) -> list[Row]:
         return [

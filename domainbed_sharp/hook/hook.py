@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from threadpoolctl import threadpool_limits
 
 from domainbed_sharp.algorithms.composite import predictor_of
@@ -15,8 +16,10 @@ from domainbed_sharp.hook.evaluation import Evaluation
 from domainbed_sharp.hook.requested_measures import requested_measures
 from domainbed_sharp.hook.run import Run
 from domainbed_sharp.measures.measure import matching_parameters
+from domainbed_sharp.records import files
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.predicted import Predicted
 from domainbed_sharp.state import weights
 from domainbed_sharp.state.isolation import forked_generators
 
@@ -94,6 +97,7 @@ class Hook:
                 with weights.loaded(predictor_of(run.algorithm), each.weights if run.settings.measures else None):
                     rows.append(final_rows(run, each.evaluation, each.step, count, failures))
             store(self._folder, rows)
+            store_predicted(self._folder, last.evaluation.predicted() if last else None)
             self.state.error = self.state.error or "; ".join(failures) or None
             return rows[0][1]
         return []
@@ -125,3 +129,8 @@ def final_rows(
 def store(folder: RunFolder, steps: list[tuple[list[Row], list[Row]]], clean: bool = False) -> None:
     folder.store(folder.rows_file("sharpness", clean), [row for rows, _ in steps for row in rows])
     folder.store(folder.rows_file("bounds", clean), [row for _, rows in steps for row in rows])
+
+
+def store_predicted(folder: RunFolder, predicted: Predicted | None) -> None:
+    if predicted:
+        files.write_bytes(folder.predicted, msgspec.json.encode(predicted))

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from domainbed_sharp.algorithms import soundness
 from domainbed_sharp.algorithms.composite import predictor_of
 from domainbed_sharp.algorithms.interface import SourceDomains
 from domainbed_sharp.algorithms.recipe import Recipe
 from domainbed_sharp.data.splits import EVAL_BATCH, Split, large_batch
 from domainbed_sharp.records import revisions
+from domainbed_sharp.records.description import Combination
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.state.isolation import evaluating, forked_generators, preserved_buffers
@@ -31,6 +31,8 @@ class Run:
     splits: dict[Key, Split]
     n_steps: int
     execution: Execution
+    combined: Combination | None = None
+    chunk_size: int | None = None  # for a predictor that cuts its own batches
 
     @property
     def device(self) -> str:
@@ -47,6 +49,18 @@ class Run:
     @property
     def planned_checkpoints(self) -> int:
         return 1 + math.ceil((self.n_steps - 1) / (self.args["checkpoint_freq"] or self.dataset.CHECKPOINT_FREQ))
+
+    @property
+    def hides_domains(self) -> bool:
+        """Whether its features were trained not to show which domain an input is from."""
+        return "DANN" in self.recipe.base or self.recipe.base == "ADRMX" or self.args["task"] == "domain_adaptation"
+
+    def candidates(self, n_checkpoints: int) -> tuple[float, bool]:
+        """The predictors among which the source out-splits may have chosen this one, and whether that is all."""
+        if self.combined:
+            return self.combined.candidates, all(member.choices for member in self.combined.members)
+        averages = self.recipe.candidates(self.hparams, self.n_steps)
+        return n_checkpoints * (averages or 1), averages is not None
 
     def evaluated_size(self, key: Key, step: int) -> int:
         """How many of a split's examples are evaluated. No selection rule reads a source's in-split."""
@@ -74,21 +88,26 @@ class Run:
             ),
         )
 
+    def unaugmented(self, key: Key) -> Split:
+        """A target is never augmented, so its transform serves."""
+        split, plain = self.splits[key], getattr(self.dataset[self.targets[0]], "transform", None)
+        augmented = plain is not None and repr(getattr(self.dataset[key[0]], "transform", plain)) != repr(plain)
+        return split.with_transform(plain) if augmented else split
+
     def _validation(self, env: int) -> Split:
-        """SWAD's authors validate without augmentation. A target is never augmented, so its transform serves."""
-        split, plain = self.splits[env, "out"], getattr(self.dataset[self.targets[0]], "transform", None)
-        augmented = plain is not None and repr(getattr(self.dataset[env], "transform", plain)) != repr(plain)
-        validates = self.recipe.averager not in (None, "SWA")
-        return split.with_transform(plain) if augmented and validates and revisions.applies("validation") else split
+        """SWAD's authors validate without augmentation."""
+        split = self.splits[env, "out"]
+        plain = split if self.recipe.averager in (None, "SWA") else self.unaugmented((env, "out"))
+        return plain if plain is not split and revisions.applies("validation") else split
 
     @property
     def eval_batch_size(self) -> int:
-        return EVAL_BATCH if self.batch_dependent else large_batch(self.dataset.input_shape)
+        return self.chunk_size or (EVAL_BATCH if self.batch_dependent else large_batch(self.dataset.input_shape))
 
     @cached_property
     def batch_dependent(self) -> bool:
         """Whether an example's prediction depends on its batch. Only a fork's algorithm needs the probe."""
-        if self.recipe.base in soundness.SOUND or self.recipe.base in soundness.UNSOUND:
+        if self.recipe.known_base:
             return self.recipe.base == "ARM"
         x, _, _ = next(self.splits[self.source_envs[0], "in"].in_order(4, seed=0, limit=4))
         first, second = (self._probe(batch, seed=0)[0] for batch in (x, torch.cat([x[:1], -x[1:]])))

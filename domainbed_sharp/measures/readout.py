@@ -21,7 +21,9 @@ FREE_MEASURES = {
     "entropy": "mean entropy of the predictions",
     "margin": "mean lead of the true class's logit over the best other one",
     "top_class_share": "share of the class predicted most often; 1 means the model has collapsed",
+    "calibration_error": "expected calibration error, in 15 bins of confidence; tables show the target's",
 }
+CONFIDENCE_BINS = 15
 DIVERGED = "The model diverged: its features or logits are not finite."
 CHUNK_ROWS = 2048  # small batches are gathered up to this, to spread the cost of each call
 
@@ -104,8 +106,12 @@ class Readout:
         self.reason = self.reason or reason
         self.sample = None
 
-    def close(self) -> None:
+    def close(self, n_left_out: int = 0) -> None:
+        """`n_left_out` are the last positions, for which there turned out to be no example."""
         self._flush()
+        self.size -= n_left_out
+        if self.sample and n_left_out:
+            self.sample = Sample(*(getattr(self.sample, field.name)[: self.size] for field in fields(Sample)))
         if self.n != self.size:
             self.give_up(f"The evaluation predicted {self.n} of the split's {self.size} examples.")
 
@@ -131,12 +137,15 @@ class Readout:
         log_p = by_class.log_softmax(0)
         entropies = -log_p.gather(0, labels[None])[0]
         best_other = by_class.scatter(0, labels[None], -torch.inf).amax(0)
+        confidence, predicted = log_p.max(0).values.exp(), logits.argmax(1)
+        bins = (confidence * CONFIDENCE_BINS).ceil().long().clamp(1, CONFIDENCE_BINS) - 1
         sums = {
+            "overconfidence": torch.bincount(bins, confidence - (predicted == labels).double(), CONFIDENCE_BINS),
             "curvature": curvature,
             "loss": entropies.sum(),
             "entropy": -(log_p.exp() * log_p).sum(),
             "margin": (by_class.gather(0, labels[None])[0] - best_other).sum(),
-            "predicted": torch.bincount(logits.argmax(1), minlength=n_classes),
+            "predicted": torch.bincount(predicted, minlength=n_classes),
         }
         self._sums = {name: self._sums.get(name, 0) + value for name, value in sums.items()}
         for loss in LOSSES:
@@ -170,6 +179,7 @@ class Readout:
             **last,
             **{name: self._sums[name].item() / self.n for name in ("loss", "entropy", "margin")},
             "top_class_share": self._sums["predicted"].max().item() / self.n,
+            "calibration_error": self._sums["overconfidence"].abs().sum().item() / self.n,
         }
 
     def _of_head(self) -> dict[str, Any]:

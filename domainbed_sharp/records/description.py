@@ -1,5 +1,6 @@
 """What run.json holds. docs/formats.md describes each key."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -8,6 +9,8 @@ from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.schema import Count, Index, Version
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.records.warnings import WarningRecord
+
+METHODS = ("ensemble", "soup", "greedy_soup")
 
 
 class Stage(Enum):
@@ -35,8 +38,37 @@ class DataPrint:
 
 
 @dataclass(frozen=True)
+class Member:
+    """A run that an ensemble or a soup was made from."""
+
+    run: str  # its folder's name
+    stamp: str  # a fingerprint of its records
+    step: Index = 0
+    choices: Count | None = 1  # the models among which its validation examples chose that step; None is unknown
+    used: bool = False
+
+
+@dataclass(frozen=True)
+class Combination:
+    method: str  # one of METHODS
+    members: tuple[Member, ...]
+
+    @property
+    def label(self) -> str:
+        return self.method.replace("_", " ")
+
+    @property
+    def candidates(self) -> float:
+        """The predictors that could have come out. A greedy soup may also leave out each member."""
+        optional = self.method == "greedy_soup"
+        count = math.prod(float((member.choices or 1) + optional) for member in self.members)
+        return int(count) if count < 2**53 else count
+
+
+@dataclass(frozen=True)
 class Description:
-    """An `error` says that the run failed in its `stage`. Without a `job`, plain DomainBed trained the run."""
+    """An `error` says that the run failed in its `stage`. Without a `job`, plain DomainBed trained the run,
+    or it is `combined` from others."""
 
     format: Version
     engine: str = "domainbed"
@@ -59,6 +91,9 @@ class Description:
     versions: dict[str, str] = field(default_factory=dict)
     progress: Progress | None = None
     averager: dict[str, Any] = field(default_factory=dict)
+    selected_step: Index | None = None
+    start: str | None = None  # under --shared_start, a fingerprint of the first weights
+    combined: Combination | None = None
     tracker_id: str | None = None
     warnings: tuple[WarningRecord, ...] = ()
 

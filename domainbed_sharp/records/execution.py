@@ -34,7 +34,7 @@ class Execution:
     compile: Switch = False
     eval_samples: Count | None = None
     revision: Annotated[Literal[1, 2], Meta(description="1 or 2")] | None = None
-    shared_start: Annotated[Literal["random"], Meta(description='"random"')] | None = None
+    shared_start: Annotated[Literal["random", "probe"], Meta(description='"random" or "probe"')] | None = None
     device: str | None = None
     in_memory: bool | None = None  # whether the whole dataset is tensors
 

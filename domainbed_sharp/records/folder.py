@@ -27,6 +27,7 @@ class RunFolder:
     model = _file("model.pkl")
     done = _file("done")
     description = _file("run.json")
+    predicted = _file("predicted.json")
     state = _file("state.pt")
     _lock = _file(".lock")
 
@@ -120,7 +121,7 @@ class RunFolder:
     def clear_attempt(self) -> None:
         """Remove what an unfinished run wrote, and nothing that a user put beside it."""
         written = [self.results, self.model, *self._best_models, self.path / "out.txt", self.path / "err.txt"]
-        written += [self.rows_file("sharpness"), self.rows_file("bounds")]
+        written += [self.rows_file("sharpness"), self.rows_file("bounds"), self.predicted]
         for path in [*written, *self.path.glob("model_step*.pkl")]:
             path.unlink(missing_ok=True)
         self.clear_temporaries()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from domainbed_sharp.records.warnings import Place, WarningRecord
 from domainbed_sharp.results.document import Document, Table, number
 from domainbed_sharp.results.doubts import selection_warnings, unlike_settings
 from domainbed_sharp.results.frame import settings_by_row, with_warnings
+from domainbed_sharp.results.metrics import BOUND_NAMES, about
 from domainbed_sharp.results.selection import select
 from domainbed_sharp.results.statistics import CONFIDENCE, holm, t_interval
 
@@ -58,6 +60,17 @@ def comparisons(
     table["p_holm"] = table.groupby("metric")["p"].transform(lambda p: holm(p.to_numpy()))
     table["verdict"] = [_verdict(row) for row in table.itertuples()]
     return table, found
+
+
+def comparisons_by_trial(
+    frame: pd.DataFrame, baseline: str, selection: str, metrics: Sequence[str]
+) -> tuple[pd.DataFrame, list[WarningRecord]]:
+    _, found = comparisons(frame, baseline, selection, metrics)
+    tables = []
+    for trial, own in frame.groupby("trial_seed"):
+        with suppress(UserError):  # this trial has no pair, and others do
+            tables.append(comparisons(own, baseline, selection, metrics)[0].assign(trial=trial))
+    return pd.concat(tables), found
 
 
 def _with_baselines(
@@ -141,10 +154,12 @@ def comparison_records(table: pd.DataFrame, document: Document) -> list[dict[str
 
 def comparison_tables(table: pd.DataFrame, selection: str, warnings: list[WarningRecord]) -> Document:
     document = Document(warnings=warnings)
-    for (dataset, baseline), rows in table.groupby(["dataset", "baseline"], sort=False):
+    for (dataset, baseline, *trial), rows in table.groupby(
+        [k for k in ("dataset", "baseline", "trial") if k in table], sort=False
+    ):
         sections = []
         for metric, part in rows.groupby("metric", sort=False):
-            percent = metric in ("accuracy", "regret")
+            percent = about(metric).percent and metric not in BOUND_NAMES
             lines = [
                 [
                     row.algorithm,
@@ -161,7 +176,8 @@ def comparison_tables(table: pd.DataFrame, selection: str, warnings: list[Warnin
             ]
             sections.append((f"{metric}{' (points)' * percent}", lines))
         columns = ["Algorithm", "Δ", "95% interval", "Above/tied/below", "Holm p", "Verdict", "n"]
-        document.tables.append(Table(f"{dataset}, against {baseline}, selection {selection}", columns, sections))
+        title = f"{dataset}, against {baseline}, selection {selection}" + "".join(f", trial {t}" for t in trial)
+        document.tables.append(Table(title, columns, sections))
     document.notes = [
         "Δ is the algorithm minus the baseline, paired by trial and test environment. A trial's environments are "
         "averaged first; the t interval is over the n trials, and is not corrected.",

@@ -12,7 +12,7 @@ from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results import statistics
 from domainbed_sharp.results.doubts import about_checkpoints, near_chance
 from domainbed_sharp.results.frame import COLLAPSED, settings_by_row, with_warnings
-from domainbed_sharp.results.selection import highest, single
+from domainbed_sharp.results.selection import highest, single, trained
 
 ALL = "all"
 MIN_RUNS = 3  # in a group, for a τ
@@ -58,7 +58,7 @@ def correlations(runs: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
         if metric not in runs:
             raise UserError(unknown("metric", metric, runs.select_dtypes("float").columns))
     taken: dict[tuple, Any] = {}
-    runs = runs.reset_index(drop=True)
+    runs = trained(runs).reset_index(drop=True)
     rows = [
         {"dataset": dataset, "metric": metric} | row
         for dataset, part in runs[runs["flag"] == ""].groupby("dataset", sort=False)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
+from os.path import basename, dirname, join
 
 import pandas as pd
 
@@ -11,7 +12,7 @@ from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.facts import text
 from domainbed_sharp.results.labels import LabelledRow, differences
 from domainbed_sharp.results.run_data import Absent, RunData
-from domainbed_sharp.results.selection import single
+from domainbed_sharp.results.selection import single, trained
 
 RELAUNCH = (
     "Launch the sweep again to finish them. Until then, a cell may be chosen among fewer runs than its neighbours."
@@ -37,6 +38,7 @@ def row_warnings(rows: list[LabelledRow], absent: list[Absent]) -> Iterator[Warn
         yield from _mixtures(each)
         for run in each.row.runs:
             yield from (replace(w, cells=each.cells(run.slot.test_envs), runs=(run.path,)) for w in _own(each, run))
+    yield from _outgrown(rows)
     for dataset in dict.fromkeys(each.row.dataset for each in rows):
         yield from _unlike_rows([each for each in rows if each.row.dataset == dataset])
 
@@ -88,6 +90,21 @@ def _holes(each: LabelledRow, explained: set[tuple]) -> Iterator[WarningRecord]:
         yield WarningRecord("not_reported", cause, "Add those runs.", each.cells(), tuple(idle))
 
 
+def _outgrown(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
+    """Ensembles and soups that were made before some of their row's runs."""
+    placed = [(each, run) for each in rows for run in each.row.runs]
+    draws: dict[tuple, set[str]] = defaultdict(set)
+    peers: dict[str, set[str]] = {}
+    for each, run in placed if any(run.description.combined for _, run in placed) else ():
+        peers[run.path] = draws[id(each), dirname(run.path), run.slot.trial_seed, run.slot.test_envs]
+        peers[run.path].add(basename(run.path))
+    for each, run in placed:
+        members = {member.run for member in combined.members} if (combined := run.description.combined) else set()
+        if any(peers.get(join(dirname(run.path), name), members) - members for name in members):
+            cause = "The sweep has gained runs since these ensembles or soups were made."
+            yield WarningRecord("members", cause, "Run `dbsharp combine` again.", each.cells(run.slot.test_envs))
+
+
 def _mixtures(each: LabelledRow) -> Iterator[WarningRecord]:
     """Differences that do not split a row."""
     ours = [run.description for run in each.row.runs if run.description.job]
@@ -102,7 +119,7 @@ def _mixtures(each: LabelledRow) -> Iterator[WarningRecord]:
         cause = f"The runs of one row were trained on different devices ({' and '.join(sorted(map(str, devices)))})."
         yield WarningRecord("device", cause, "That changes their rounding, which acts like another seed.", each.cells())
     names = {frozenset(run.hparams) for run in each.row.runs if run.hparams.keys() > run.typed.keys()}
-    if len(names) > 1 and not edited:
+    if len(names) > 1 and not edited and not each.row.runs[0].description.combined:
         partial = sorted(
             frozenset.union(*names) - frozenset.intersection(*names) - {n for r in each.row.runs for n in r.typed}
         )
@@ -169,7 +186,7 @@ def near_chance(checkpoints: pd.DataFrame) -> list[WarningRecord]:
 
 
 def _unequal_draws(frame: pd.DataFrame) -> Iterator[WarningRecord]:
-    runs = single(frame[frame["last"]])
+    runs = single(trained(frame[frame["last"]]))
     for dataset, own in runs[~runs["algorithm"].str.contains(r"[\[ ]seed=")].groupby("dataset", sort=False):
         draws = own.groupby("algorithm", sort=False)["hparams_seed"].nunique()
         if draws.nunique() > 1:

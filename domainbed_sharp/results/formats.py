@@ -156,13 +156,13 @@ def as_latex(document: Document) -> str:
     return "\n".join(lines) + "\n"
 
 
-def as_csv(records: Sequence[dict[str, Any]]) -> str:
+def inert(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe first. "+90%" is no formula."""
+    risky = isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value)
+    return f"'{value}" if risky and not re.fullmatch(r"[+-][\d.]+%?", value) else value
 
-    def inert(value: Any) -> Any:
-        risky = isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value)
-        return f"'{value}" if risky and not re.fullmatch(r"[+-][\d.]+%?", value) else value
 
+def as_csv(records: Sequence[dict[str, Any]]) -> str:
     out = io.StringIO()
     writer = csv.DictWriter(out, list(dict.fromkeys(key for record in records for key in record)), lineterminator="\n")
     writer.writeheader()

@@ -12,10 +12,12 @@ import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.warnings import WarningRecord, show, summed
-from domainbed_sharp.results import doubts, labels
+from domainbed_sharp.results import agreement, doubts, labels
 from domainbed_sharp.results.domainbed_names import CLASSES
 from domainbed_sharp.results.gathering import gather
 from domainbed_sharp.results.labels import LabelledRow
+from domainbed_sharp.results.measured import versions_apart
+from domainbed_sharp.results.metrics import BOUND_NAMES, EXTRAS, LOGGED
 from domainbed_sharp.results.rows import rows_of
 from domainbed_sharp.results.run_data import BoundValue, RunData, is_index
 from domainbed_sharp.results.selection import select
@@ -35,6 +37,7 @@ class Results:
     n_records: int
     warnings: list[WarningRecord]
     notes: list[str]
+    rows: list[LabelledRow]
     _selected: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @property
@@ -44,14 +47,28 @@ class Results:
     def metrics(self, wanted: Iterable[str] | None, default: Iterable[str] | None = None) -> list[str]:
         """`wanted`, checked; or else those of `default` that have data; or else all that have."""
         present = ["accuracy", "regret", *self.measures, *self.bound_names]
-        names = list(dict.fromkeys(wanted or ()))
+        frame, names = self.checkpoints, list(dict.fromkeys(wanted or ()))
         if names == ["all"] or (not names and default is None):
-            return present
+            return present + ["agreement_r2"] * ("agreement" in present)
+        present += [
+            name for name in EXTRAS if name == "worst_accuracy" or (name in frame and frame[name].notna().any())
+        ]
+        present += [name for name in frame if name.startswith(LOGGED)]
+        names = [LOGGED + name if name not in present and LOGGED + name in present else name for name in names]
         for name in names:
             if name not in present:
                 mend = "" if self.measures else " `dbsharp measure` adds sharpness and bounds to these runs."
+                if self.measures and name in ("calibration_error", *agreement.NAMES):
+                    mend = " `dbsharp measure --overwrite` adds it to runs of release 0.1.0."
                 raise UserError(unknown("metric for these runs,", name, present) + mend)
         return names or [m for name in default or () for m in (name, f"{name}_clean") if m in present]
+
+    def of_trial(self, trial: int) -> "Results":
+        return replace(self, checkpoints=self.checkpoints[self.checkpoints["trial_seed"] == trial], _selected={})
+
+    @property
+    def trials(self) -> list[int]:
+        return sorted(self.checkpoints["trial_seed"].unique().tolist())
 
     def selected(self, rule: str) -> pd.DataFrame:
         if rule not in self._selected:
@@ -98,12 +115,21 @@ def load_results(directory: Directories, *, include_unfinished: bool = False) ->
 
 
 def read_results(
-    directory: Directories, include_unfinished: bool = False, auto_lr: bool = False, for_python: bool = False
+    directory: Directories,
+    include_unfinished: bool = False,
+    auto_lr: bool = False,
+    for_python: bool = False,
+    metrics: Iterable[str] | None = None,
 ) -> Results:
+    """Logged values and `agreement` take time, so they are read only for Python, or where `metrics` may name them."""
+    wanted = set(metrics or ())
+    with_logged = for_python or bool(wanted - {"all", "accuracy", "regret", "relative_flatness", *EXTRAS, *BOUND_NAMES})
     directories = [Path(each) for each in ([directory] if isinstance(directory, (str, Path)) else directory)]
-    reading, notes = gather(directories, include_unfinished, auto_lr, for_python)
+    reading, notes = gather(directories, include_unfinished, auto_lr, for_python, with_logged)
+    runs, unlike = versions_apart(reading.runs)
+    runs = agreement.with_agreement(runs) if for_python or wanted & {"all", *agreement.NAMES} else runs
     groups: dict[tuple, list[RunData]] = defaultdict(list)
-    for run, dataset in zip(reading.runs, labels.dataset_labels(reading.runs), strict=True):
+    for run, dataset in zip(runs, labels.dataset_labels(runs), strict=True):
         groups[(*dataset, run.slot.algorithm)].append(run)
     found = [rows_of(dataset, environments, runs) for (dataset, environments, _), runs in groups.items()]
     rows = labels.labelled([row for own, _ in found for row in own])
@@ -111,7 +137,7 @@ def read_results(
     cells = {run.path: each.cells(run.slot.test_envs) for each, run in placed}
     warnings = [
         replace(warning, cells=tuple(cell for path in warning.runs for cell in cells.get(path, ())))
-        for warning in [*reading.warnings, *(warning for _, own in found for warning in own)]
+        for warning in [*reading.warnings, *unlike, *(warning for _, own in found for warning in own)]
     ]
     warnings += doubts.row_warnings(rows, reading.absent)
 
@@ -128,7 +154,8 @@ def read_results(
             measures.setdefault(name, set()).update([size] if size else [])
     measures = {name: sizes for name, sizes in measures.items() if frame[name].dtype == float}
     environments = {each.row.dataset: list(each.row.environments) for each in rows}
-    return Results(frame, bounds, environments, measures, sum(len(r.steps) for _, r in placed), summed(warnings), notes)
+    n_records = sum(len(run.steps) for _, run in placed)
+    return Results(frame, bounds, environments, measures, n_records, summed(warnings), notes, rows)
 
 
 def _objects(values: Iterable[Any]) -> np.ndarray:
@@ -141,6 +168,7 @@ def _frame(placed: list[tuple[LabelledRow, RunData]], for_python: bool) -> pd.Da
     lengths = np.array([run.target_in.size for run in runs])
     names = [*_ALWAYS, *(name for names in dict.fromkeys(run.measured.names for run in runs) for name in names)]
     names += {bound.bound: None for run in runs for bound in run.measured.bounds}
+    names += {name: None for run in runs for name in run.measured.on_targets}
     names += {f"logged_{name}": None for run in runs for name in run.logged}
     column = {name: index for index, name in enumerate(dict.fromkeys(names))}
     values = np.full((lengths.sum(), len(column)), np.nan, order="F")
@@ -162,6 +190,7 @@ def _frame(placed: list[tuple[LabelledRow, RunData]], for_python: bool) -> pd.Da
     chance = 1 / np.repeat([len(r.description.classes) or CLASSES.get(r.slot.dataset, np.nan) for r in runs], lengths)
     near = columns["val_accuracy"] < chance + NEAR_CHANCE * (1 - chance)
     flags = {
+        "gap": columns["val_accuracy"] - columns["accuracy"],
         "near_chance": near | (columns.get("top_class_share", 0) >= COLLAPSED),
         "diverged": columns["diverged"] > 0,
     }
@@ -175,6 +204,8 @@ def _block(run: RunData, column: dict[str, int]) -> np.ndarray:
         block[..., [column[name] for name in run.measured.names]] = run.measured.values[:, None]
     for name, values in run.logged.items():
         block[..., column[f"logged_{name}"]] = values[:, None]
+    for name, values in run.measured.on_targets.items():
+        block[..., column[name]] = values
     index = {step: index for index, step in enumerate(run.steps.tolist())}
     for bound in run.measured.bounds:
         block[index[bound.step], targets.index(bound.test_env), column[bound.bound]] = bound.value
@@ -202,6 +233,8 @@ def _about(each: LabelledRow, run: RunData, settings: str, with_hparams: bool) -
         "n_test_envs": len(run.slot.test_envs),
         "source_env": np.nan if each.row.source is None else each.row.source,
         "finished": run.finished,
+        "train_time": run.seconds,
+        "members": sum(member.used for member in combined.members) if (combined := run.description.combined) else 0,
         "_averaged_from": first if is_index(first := run.description.averager.get("first_step")) else 0,
         "_measure_settings": repr(hook and (hook.measure_samples, hook.measure_params)),
         **({f"hparam_{name}": _hashable(value) for name, value in run.hparams.items()} if with_hparams else {}),

@@ -3,7 +3,7 @@
 import gc
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -22,15 +22,15 @@ MANY_FOLDERS = 400  # from here on a command reads them in several processes
 
 
 def gather(
-    directories: list[Path], include_unfinished: bool, auto_lr: bool, for_python: bool
+    directories: list[Path], include_unfinished: bool, auto_lr: bool, for_python: bool, with_logged: bool
 ) -> tuple[Reading, list[str]]:
-    """The reading, and notes on it. `for_python` adds the logged values, and starts no process."""
+    """The reading, and notes on it. `for_python` starts no process."""
     whole, notes, seen = Reading(), [], set[tuple]()
     for directory in directories:
         inside = {run.path.stat()[1:3]: run for run in find_runs(directory)}  # by inode, so that a link repeats none
         folders = [run for place, run in inside.items() if place not in seen]
         seen.update(inside)
-        readings = list(_read_all(folders, auto_lr, for_python))
+        readings = list(_read_all(folders, partial(read_folder, auto_lr=auto_lr, with_logged=with_logged), for_python))
         runs = [run for reading in readings for run in reading.runs]
         # A sweep that was published without its `done` files.
         if not any(run.finished or run.description.job for run in runs) and any(map(_reached_its_end, runs)):
@@ -48,8 +48,7 @@ def gather(
     return whole, notes
 
 
-def _read_all(folders: list[RunFolder], auto_lr: bool, for_python: bool) -> Iterator[Reading]:
-    read = partial(read_folder, auto_lr=auto_lr, with_logged=for_python)
+def _read_all(folders: list[RunFolder], read: Callable[[RunFolder], Reading], for_python: bool) -> Iterator[Reading]:
     if for_python or len(folders) < MANY_FOLDERS:
         yield from map(read, folders)
         return

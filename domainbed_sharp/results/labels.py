@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.search import GRID_SEARCH
 from domainbed_sharp.records.warnings import Place
 from domainbed_sharp.results.domainbed_names import algorithm_rank, dataset_rank
 from domainbed_sharp.results.facts import SEARCHED, UNSET, text
@@ -101,7 +102,8 @@ def _worth_comparing(rows: list[TableRow], named: list[str]) -> list[str]:
                 switches[key[0]].add(value)
     typed = {f"hparams.{name}" for row in rows for run in row.runs for name in run.typed}
     differing = {name for name, values in switches.items() if len(values) > 1}
-    return sorted(typed | differing | {name for name in named if name.startswith("hparams.")})
+    # Each algorithm searches over its own hyper-parameters too.
+    return sorted({*typed, *differing, *(n for n in named if n.startswith("hparams."))} - {f"hparams.{GRID_SEARCH}"})
 
 
 def _value(row: TableRow, name: str) -> str | None:
@@ -164,7 +166,9 @@ def _label(row: TableRow, parts: dict[str, str]) -> str:
         bare = name.removeprefix("hparams.")
         return name if (bare,) in row.facts else bare
 
-    return row.algorithm + f" [{', '.join(f'{short(name)}={value}' for name, value in parts.items())}]" * bool(parts)
+    algorithm, _, method = row.algorithm.removesuffix("]").partition(" [")  # as in ERM [soup]
+    inside = [*filter(None, [method]), *(f"{short(name)}={value}" for name, value in parts.items())]
+    return f"{algorithm} [{', '.join(inside)}]" if parts else row.algorithm
 
 
 def _by_value(value: str | None) -> tuple:

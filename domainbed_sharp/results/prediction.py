@@ -26,12 +26,14 @@ class Prediction:
 
 
 def predict(results: Results, wanted: list[str] | None, step: str) -> Prediction:
-    metrics = [name for name in results.metrics(wanted) if name not in ("accuracy", "regret")]
+    metrics = [name for name in results.metrics(wanted) if name not in ("accuracy", "regret", "worst_accuracy")]
     if not metrics:
         raise UserError("These runs have no measures or bounds to correlate. Add them with `dbsharp measure`.")
     # Such a bound exceeds the error that it was computed from by construction.
     peeking = set(results.bounds.loc[results.bounds["reads"] == "target_labels", "bound"])
-    ranked = [name for name in metrics if name not in peeking and not name.startswith("top_class_share")]
+    ranked = [
+        name for name in metrics if name not in peeking and not name.startswith(("top_class_share", "agreement_r2"))
+    ]
     runs = one_per_run(results.checkpoints, step)
     coverage = bound_coverage(runs[runs["flag"] == ""], results.bounds[results.bounds["bound"].isin(metrics)])
     return Prediction(correlations(runs, ranked), coverage, flag_warnings(runs), step)
@@ -98,7 +100,8 @@ def _group_row(row: dict[str, Any]) -> list[str]:
 
 def _notes(prediction: Prediction) -> list[str]:
     notes = [
-        "Each run counts once. A negative τ means that a lower value goes with a higher target accuracy.",
+        "Each trained run counts once, and ensembles and soups not at all. A negative τ means that a lower value "
+        "goes with a higher target accuracy.",
         "Within is the mean τ inside each algorithm and test environment, an algorithm's --hparams settings taken "
         "together. Given validation holds source validation accuracy fixed. Pooled mixes the algorithms, and so "
         "mostly measures which algorithm it is.",

@@ -21,7 +21,7 @@ from domainbed_sharp.results.document import Document
 from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.prediction import predict, prediction_tables
 from domainbed_sharp.results.selection import RULES
-from domainbed_sharp.results.summary import summarise
+from domainbed_sharp.results.summary import summaries_of
 from domainbed_sharp.results.tables import DEFAULT_METRICS, result_tables
 
 MAX_CURVES = 12  # panels of sharpness over training
@@ -43,7 +43,7 @@ def write_report(
     prediction = predict(results, None, "last") if results.measures else None
     warnings = results.warnings_under(RULES, [*found, *(prediction.warnings if prediction else ())])
 
-    rules = {rule: result_tables(results, {rule: summarise(results, rule, metrics)}, warnings) for rule in RULES}
+    rules = {rule: result_tables(results, summaries_of(results, [rule], metrics), warnings) for rule in RULES}
     sentences: list[str] = []
     compared, predicted = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."]), Document()
     if pairs is not None:

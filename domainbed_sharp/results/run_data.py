@@ -1,7 +1,7 @@
 """One run as it is read from its folder. Nothing changes it afterwards."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -51,6 +51,8 @@ class BoundValue(NamedTuple):
     reason: str
     settings: str  # equal where two values can be averaged
     terms: tuple[float, ...]  # of TERMS
+    flag: str = ""  # why its assumption is in doubt
+    version: int = 1
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Measured:
     reasons: dict[int, str]  # why a measure is null, by the step's index
     samples: dict[str, int | None]  # by measure, the examples of an environment that it saw, if not all
     bounds: tuple[BoundValue, ...]
+    on_targets: dict[str, NDArray] = field(default_factory=dict)  # steps × test environments
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class RunData:
     target_in: NDArray  # accuracies: steps × test environments
     target_out: NDArray
     validation: NDArray  # for each step
+    seconds: float  # that its steps took, without the evaluations
     logged: dict[str, NDArray]
     measured: Measured
 

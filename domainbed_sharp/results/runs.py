@@ -171,6 +171,7 @@ def _run(
         target_in=target_in.copy(),
         target_out=target_out.copy(),
         validation=np.ascontiguousarray(held_out).mean(1),
+        seconds=float(numbers([records[index].get("step_time") for index in kept]) @ np.diff(steps, prepend=-1)),
         logged=_logged([records[index] for index in kept]) if with_logged else {},
         measured=read_measured(folder, description, steps, targets, sources, held_out, warn) if alone else NOTHING,
     )

@@ -10,13 +10,18 @@ from domainbed_sharp.errors import UserError, unknown
 
 GROUP = ["dataset", "algorithm", "test_env", "trial_seed"]
 _READ = [*GROUP, "hparams_seed", "step", "last", "n_envs", "n_test_envs", "source_env", "other_env", "other_accuracy"]
-_READ += ["accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "relative_flatness"]
+_READ += ["members", "accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "relative_flatness"]
 
 
 def single(frame: pd.DataFrame) -> pd.DataFrame:
     """The runs that hold out one environment, or all but one. Only these are ever reported."""
     reported = (frame["n_test_envs"] == 1) | (frame["source_env"].notna() if "source_env" in frame else False)
     return frame if reported.all() else frame[reported]
+
+
+def trained(frame: pd.DataFrame) -> pd.DataFrame:
+    """Without the ensembles and soups, which are no draws, and no samples apart from their members."""
+    return frame[frame["members"] == 0] if "members" in frame and frame["members"].any() else frame
 
 
 def highest(frame: pd.DataFrame, score: str, group: list[str] = GROUP) -> pd.DataFrame:
@@ -96,9 +101,10 @@ RULES = {
 
 
 def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
-    """The rows of `load_results` that `rule` chooses, with their `regret`.
+    """The rows of `load_results` that `rule` chooses, with their `regret` and `worst_accuracy`.
 
-    Regret is the highest target accuracy of any checkpoint of the trial, minus the chosen one's.
+    Regret is the highest target accuracy of any checkpoint of the trial, minus the chosen one's. An ensemble or a
+    soup has none.
     """
     if rule not in RULES:
         raise UserError(unknown("selection rule", rule, RULES))
@@ -107,5 +113,13 @@ def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
     # Numbers are grouped many times faster than names.
     narrow = narrow.assign(**{name: pd.factorize(np.asarray(narrow[name], object))[0] for name in GROUP[:2]})
     chosen = RULES[rule].choose(narrow)
-    best = single(narrow).groupby(GROUP)["accuracy"].max().rename("best")
-    return frame.loc[chosen.index].assign(regret=chosen[GROUP].join(best, on=GROUP)["best"] - chosen["accuracy"])
+    best = single(trained(narrow)).groupby(GROUP)["accuracy"].max().rename("best")
+    regret = chosen[GROUP].join(best, on=GROUP)["best"] - chosen["accuracy"]
+    return frame.loc[chosen.index].assign(regret=regret, worst_accuracy=_worst(chosen))
+
+
+def _worst(chosen: pd.DataFrame) -> pd.Series:
+    """The lowest accuracy of the row's trial, if that has every target."""
+    about = chosen.reindex(columns=["n_envs", "source_env"])
+    trials = chosen.groupby(["dataset", "algorithm", "trial_seed"])["accuracy"]
+    return trials.transform("min").where(trials.transform("size") == about["n_envs"] - about["source_env"].notna())

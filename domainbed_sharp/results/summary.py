@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,10 @@ import numpy as np
 from domainbed_sharp.results.document import Document
 from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.labels import AVERAGE
+from domainbed_sharp.results.metrics import LOGGED
 from domainbed_sharp.results.selection import RULES
+
+OVER_TARGETS = "worst_accuracy is one figure for all the targets, and stands under Avg."
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Cell:
     note: str | None = None  # why the cell is empty
     status: frozenset[str] = frozenset()
     reads: frozenset[str] = frozenset()
+    flags: frozenset[str] = frozenset()
 
     @property
     def stderr(self) -> float | None:
@@ -72,6 +77,7 @@ def summarise(results: Results, rule: str, metrics: list[str]) -> Rows:
             ]
             targets = [cell for env, cell in enumerate(cells) if env != source]
             cells = [Cell(note="This environment is the source.") if e == source else c for e, c in enumerate(cells)]
+            cells = [Cell(note=OVER_TARGETS)] * len(cells) if metric.name == "worst_accuracy" else cells
             rows[dataset, algorithm, metric.name] = [*cells, average(targets, "environment")]
     return rows
 
@@ -83,22 +89,33 @@ def _cell(rows: list[dict[str, Any]], metric: _Metric, rule: str, details: dict)
     # All trials or none: those that happen to have a value are no fair sample.
     for row, bound in zip(rows, bounds, strict=True):
         if math.isnan(row[metric.name]):
-            return Cell(note=bound.get("reason") or _why_missing(row, metric.at_last))
+            return Cell(note=bound.get("reason") or _why_missing(row, metric))
     if len({bound.get("settings") for bound in bounds}) > 1:
         return Cell(note="Its runs differ in delta or the partition. Run `dbsharp measure` with one setting.")
     if metric.sampled and len({row["_measure_settings"] for row in rows}) > 1:
         return Cell(note="Its runs differ in measure_samples or measure_params. Run `dbsharp measure` with one.")
     trials = {row["trial_seed"]: row[metric.name] for row in rows}
-    status, reads = (frozenset(bound[key] for bound in bounds if bound) for key in ("status", "reads"))
-    return Cell(trials, float(np.mean(list(trials.values()))), len(trials), None, status, reads)
+    about = (frozenset(bound[key] for bound in bounds if bound.get(key)) for key in ("status", "reads", "flag"))
+    return Cell(trials, float(np.mean(list(trials.values()))), len(trials), None, *about)
 
 
-def _why_missing(row: dict[str, Any], at_last: set[str]) -> str:
+def _why_missing(row: dict[str, Any], metric: _Metric) -> str:
+    if row["members"] and metric.name == "regret":
+        return "An ensemble or a soup is one model, so nothing is selected."
+    if metric.name == "worst_accuracy":
+        return "The worst accuracy needs every target in each trial."
+    if metric.name.startswith(LOGGED) or metric.name == "train_time":
+        return "A selected run did not log this value."
+    if metric.name == "agreement_r2":
+        return "There is no line, and `agreement` says why."
     if isinstance(row["reason"], str):
         return row["reason"]
-    if row["run"] in at_last:
+    if row["run"] in metric.at_last:
         return "The selected step was not measured. `--selection last` shows the last step."
-    return "A selected run lacks this metric. `dbsharp measure` adds it at the last step."
+    return (
+        "A selected run lacks this metric. `dbsharp measure` adds it at the last step."
+        + " It needs --overwrite." * (metric.name in ("calibration_error", "agreement"))
+    )
 
 
 def average(cells: list[Cell], of: str) -> Cell:
@@ -107,8 +124,8 @@ def average(cells: list[Cell], of: str) -> Cell:
     if len(means) < len(cells):
         notes = {cell.note for cell in cells}
         return Cell(note=notes.pop() if len(notes) == 1 else f"An average needs every {of}.")
-    status, reads = (frozenset().union(*(getattr(cell, key) for cell in cells)) for key in ("status", "reads"))
-    result = Cell({}, sum(means) / len(means), min(cell.n for cell in cells), None, status, reads)
+    about = (frozenset().union(*(getattr(cell, key) for cell in cells)) for key in ("status", "reads", "flags"))
+    result = Cell({}, sum(means) / len(means), min(cell.n for cell in cells), None, *about)
     if any(cell.trials.keys() != cells[0].trials.keys() for cell in cells):
         return result
     return replace(result, trials={t: float(np.mean([cell.trials[t] for cell in cells])) for t in cells[0].trials})
@@ -129,10 +146,24 @@ def specific(name: str) -> str | None:
     return None if name == AVERAGE else name
 
 
-def tidy(results: Results, summaries: dict[str, Rows], document: Document) -> list[dict[str, Any]]:
+class View(NamedTuple):
+    """What one set of tables shows."""
+
+    rule: str
+    trial: int | None = None
+
+
+def summaries_of(
+    results: Results, rules: Iterable[str], metrics: list[str], by_trial: bool = False
+) -> dict[View, Rows]:
+    parts: dict[Any, Results] = {t: results.of_trial(t) for t in results.trials} if by_trial else {None: results}
+    return {View(rule, trial): summarise(part, rule, metrics) for rule in rules for trial, part in parts.items()}
+
+
+def tidy(results: Results, summaries: dict[View, Rows], document: Document) -> list[dict[str, Any]]:
     """A record for each cell that has a value."""
     records = []
-    for rule, rows in summaries.items():
+    for (rule, trial), rows in summaries.items():
         named = [
             (key, zip([*results.environments[key[0]], AVERAGE], cells, strict=True)) for key, cells in rows.items()
         ]
@@ -140,13 +171,15 @@ def tidy(results: Results, summaries: dict[str, Rows], document: Document) -> li
             across = across_datasets(results, rows)
             named += [(key, zip([AVERAGE], cells[-1:], strict=True)) for key, cells in across.items()]
         for (dataset, algorithm, metric), cells in named:
-            where = {"selection": rule, "dataset": dataset, "algorithm": algorithm}
+            where: dict[str, Any] = {"selection": rule, "dataset": dataset, "algorithm": algorithm}
+            where |= {} if trial is None else {"trial": trial}
             records += [
                 where
                 | {"test_env": env, "metric": metric, "mean": cell.mean, "stderr": cell.stderr, "n": cell.n}
                 | {"status": " ".join(sorted(cell.status)) or None, "reads": " ".join(sorted(cell.reads)) or None}
                 | {"vacuous": cell.vacuous if cell.status else None}
                 | {"warnings": document.kinds(specific(dataset), algorithm, specific(env))}
+                | {"flag": " ".join(sorted(cell.flags)) or None}
                 for env, cell in cells
                 if cell.mean is not None
             ]

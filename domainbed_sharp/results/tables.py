@@ -7,8 +7,9 @@ from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.document import Document, Section, Table, number
 from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.labels import AVERAGE
-from domainbed_sharp.results.selection import RULES, single
-from domainbed_sharp.results.summary import Cell, Rows, across_datasets
+from domainbed_sharp.results.metrics import about
+from domainbed_sharp.results.selection import RULES, single, trained
+from domainbed_sharp.results.summary import Cell, Rows, View, across_datasets
 
 DEFAULT_METRICS = (
     *("accuracy", "regret", "relative_flatness", "kappa"),
@@ -18,25 +19,31 @@ MARKS = {
     "!": "vacuous: at or above 100% error, and shown as it is.",
     "*": "conditional: holds under an assumption that cannot be checked, named in bounds.jsonl.",
     "†": "reads the target's labels, so it cannot forecast the error on an unlabelled domain.",
+    "?": "flagged: in some of its runs the value is in doubt.",
 }
 
 
-def result_tables(results: Results, summaries: dict[str, Rows], warnings: list[WarningRecord]) -> Document:
+def result_tables(results: Results, summaries: dict[View, Rows], warnings: list[WarningRecord]) -> Document:
     document = Document(warnings=warnings)
     builder = _Builder(results, document)
     skipped = []
-    for rule, rows in summaries.items():
+    for (rule, trial), rows in summaries.items():
         if not rows:
             skipped.append(f"No table for `{rule}`: it needs {RULES[rule].needs}.")
             continue
-        how = f"selection {rule} ({RULES[rule].title})"
+        how = f"selection {rule} ({RULES[rule].title})" + f", trial {trial}" * (trial is not None)
         for dataset, names in results.environments.items():
             own = {key: cells for key, cells in rows.items() if key[0] == dataset}
             document.tables.append(builder.table(f"{dataset}, {how}", dataset, names, own))
         if len(results.environments) > 1:
             across = across_datasets(results, rows)
             document.tables.append(builder.table(f"Averages, {how}", None, list(results.environments), across))
-    document.notes = [*_method_notes(results, summaries), *builder.notes(), *skipped, *_run_notes(results)]
+    document.notes = [
+        *_method_notes(results, summaries),
+        *builder.notes(),
+        *dict.fromkeys(skipped),
+        *_run_notes(results),
+    ]
     return document
 
 
@@ -48,6 +55,7 @@ class _Builder:
         self._bounds = set(results.bound_names)
         self._reasons: dict[str, str] = {}
         self._marks: set[str] = set()
+        self._flags: set[str] = set()
 
     def table(self, title: str, dataset: str | None, names: list[str], rows: Rows) -> Table:
         """Without a `dataset`, the columns are datasets."""
@@ -55,15 +63,16 @@ class _Builder:
         sections: list[Section] = []
         for metric in dict.fromkeys(key[2] for key in rows):
             own = {key[1]: cells for key, cells in rows.items() if key[2] == metric}
-            percent = metric in ("accuracy", "regret") or metric in self._bounds
+            percent = about(metric).percent or metric in self._bounds
             status = sorted({status for cells in own.values() for cell in cells for status in cell.status})
             heading = f"{metric} (%)" if percent else metric
             if metric in self._bounds:
                 heading = f"{metric} (target error in %{'; ' if status else ''}{' or '.join(status)})"
             # A mark that every cell of the metric would carry stands once, in the heading.
-            marked = [set(_marks(cell)) for cells in own.values() for cell in cells if cell.mean is not None]
+            marked = [set(cell_marks(cell)) for cells in own.values() for cell in cells if cell.mean is not None]
             shared = "".join(mark for mark in MARKS if marked and all(mark in marks for marks in marked))
             self._marks.update(*marked)
+            self._flags.update(f"{metric}: {flag}" for cells in own.values() for cell in cells for flag in cell.flags)
             lines = [[label, *self._row(cells, percent, shared, label, places)] for label, cells in own.items()]
             sections.append((f"{heading} {shared}".strip(), lines))
         return Table(title, ["Algorithm", *names, AVERAGE, "n"], sections)
@@ -80,17 +89,17 @@ class _Builder:
             index = len(self._reasons)
             letter = ascii_lowercase[index % 26] * (1 + index // 26)
             return f"[{self._reasons.setdefault(str(cell.note), letter)}]"
-        marks = [mark for mark in _marks(cell) if mark not in shared]
+        marks = [mark for mark in cell_marks(cell) if mark not in shared]
         spread = "" if cell.stderr is None else f" ± {_spread(cell.mean, cell.stderr, percent)}"
         return f"{number(cell.mean, percent)}{spread}{''.join(marks)}{f' (n={cell.n})' * with_n}"
 
     def notes(self) -> list[str]:
         marks = [f"{mark} {text}" for mark, text in MARKS.items() if mark in self._marks]
-        return marks + [f"[{letter}] Empty. {reason}" for reason, letter in self._reasons.items()]
+        return marks + sorted(self._flags) + [f"[{letter}] Empty. {reason}" for reason, letter in self._reasons.items()]
 
 
-def _marks(cell: Cell) -> list[str]:
-    applies = (cell.vacuous, "conditional" in cell.status, "target_labels" in cell.reads)
+def cell_marks(cell: Cell) -> list[str]:
+    applies = (cell.vacuous, "conditional" in cell.status, "target_labels" in cell.reads, cell.flags)
     return [mark for mark, shown in zip(MARKS, applies, strict=True) if shown]
 
 
@@ -102,13 +111,13 @@ def _spread(mean: float, stderr: float, percent: bool) -> str:
     return f"{stderr:.{len(shown.partition('.')[2])}f}"
 
 
-def _method_notes(results: Results, summaries: dict[str, Rows]) -> list[str]:
+def _method_notes(results: Results, summaries: dict[View, Rows]) -> list[str]:
     metrics = {key[2] for rows in summaries.values() for key in rows}
     notes = [
         "Cells are means over n trials. ± is DomainBed's standard error, the population standard deviation over "
         "the square root of n; one trial has none. Accuracy is that of the test environment's in-split."
     ]
-    for rule in summaries if results.checkpoints["_averaged_from"].any() else ():
+    for rule in dict.fromkeys(view.rule for view in summaries) if results.checkpoints["_averaged_from"].any() else ():
         chosen = results.selected(rule)
         if len(early := chosen[chosen["step"] < chosen["_averaged_from"]]):
             notes.append(
@@ -117,6 +126,9 @@ def _method_notes(results: Results, summaries: dict[str, Rows]) -> list[str]:
             )
     if "regret" in metrics:
         notes.append("Regret is the best target accuracy of any checkpoint in the trial, minus the selected one's.")
+    notes += [f"{name} is {about(name).meaning}." for name in sorted(metrics) if about(name).meaning]
+    if metrics & {"atc", "agreement"}:
+        notes.append("An estimate is a guess at the error, not a bound, and is often too low.")
     if metrics & set(results.measures):
         notes.append("Measures are those of the pooled source in-splits, at the selected step.")
     for name in (name for name, sizes in results.measures.items() if sizes and name in metrics):
@@ -126,16 +138,18 @@ def _method_notes(results: Results, summaries: dict[str, Rows]) -> list[str]:
     if metrics & set(results.bound_names):
         notes.append("Only a certificate is a guarantee, and only for a single run. A diagnostic proves nothing.")
         if results.checkpoints["hparams_seed"].nunique() > 1:
-            notes.append("Bounds that read the source out-splits do not allow for choosing among hyper-parameters.")
+            notes.append("Bounds that read the source out-splits do not allow for choosing the best draw.")
     return notes
 
 
 def _run_notes(results: Results) -> list[str]:
     frame = results.checkpoints[results.checkpoints["last"]]
-    draws = set(single(frame).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
+    draws = set(single(trained(frame)).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
     notes = (
         [f"Each trial chooses among {_span(draws)} draw{'s' * (max(draws) > 1)} of hyper-parameters."] if draws else []
     )
+    for label, sizes in frame[frame["members"] > 0].groupby("algorithm", sort=False)["members"]:
+        notes.append(f"{label} has {_span(set(sizes))} members, and is the same model under every selection rule.")
     notes += results.notes
     if any(dataset.startswith("WILDS") for dataset in results.environments):
         notes.append("WILDS figures follow DomainBed's protocol, and are not those of the WILDS leaderboard.")

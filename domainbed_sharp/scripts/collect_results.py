@@ -19,9 +19,12 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_input(parser)
     flags.add_format(parser)
     parser.add_argument("--latex", action="store_true", help="the same as --format latex")
-    parser.add_argument("--metrics", nargs="+", help="accuracy, regret, names of measures and bounds, or all")
+    parser.add_argument(
+        "--metrics", nargs="+", help="accuracy, a measure, a bound or another name from `dbsharp list`; or all"
+    )
     parser.add_argument("--selection", nargs="+", help="of iid, loo, oracle, last and flat (default: all)")
     parser.add_argument("--auto_lr", action="store_true", help="DomainBed's rule for ERM++'s two-phase runs")
+    flags.add_by_trial(parser)
     args = parser.parse_args(argv)
     form = args.format or ("latex" if args.latex else "text")
 
@@ -29,14 +32,14 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from domainbed_sharp.results.frame import read_results
     from domainbed_sharp.results.legacy import write_legacy
     from domainbed_sharp.results.selection import RULES
-    from domainbed_sharp.results.summary import summarise, tidy
+    from domainbed_sharp.results.summary import summaries_of, tidy
     from domainbed_sharp.results.tables import DEFAULT_METRICS, partial_averages, result_tables
 
-    results = read_results(args.input_dir, args.include_unfinished, args.auto_lr)
+    results = read_results(args.input_dir, args.include_unfinished, args.auto_lr, metrics=args.metrics)
     default = ["accuracy"] if args.auto_lr else None if form in ("csv", "json") else DEFAULT_METRICS
     metrics = results.metrics(args.metrics, default)
     rules = args.selection or (["iid"] if args.auto_lr else RULES)
-    summaries = {rule: summarise(results, rule, metrics) for rule in rules}
+    summaries = summaries_of(results, rules, metrics, args.by_trial)
     more = list(partial_averages(results))
     if len(args.input_dir) == 1 and (args.latex or form in ("text", "latex")):
         more += write_legacy(results, Path(args.input_dir[0]), args.latex or form == "latex", args.auto_lr)

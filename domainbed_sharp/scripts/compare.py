@@ -15,14 +15,16 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--baseline", default="ERM", help="an algorithm, or a row's label (default: ERM)")
     parser.add_argument("--metrics", nargs="+", help="default: accuracy and relative_flatness")
     parser.add_argument("--selection", default="iid", help="iid (default), loo, oracle, last or flat")
+    flags.add_by_trial(parser)
     args = parser.parse_args(argv)
 
-    from domainbed_sharp.results.comparison import DEFAULT_METRICS, comparison_records, comparison_tables, comparisons
+    from domainbed_sharp.results import comparison
     from domainbed_sharp.results.formats import emit
     from domainbed_sharp.results.frame import read_results
 
-    results = read_results(args.input_dir, args.include_unfinished)
-    metrics = results.metrics(args.metrics, DEFAULT_METRICS)
-    table, found = comparisons(results.checkpoints, args.baseline, args.selection, metrics)
-    document = comparison_tables(table, args.selection, results.warnings_under([args.selection], found))
-    return emit(args.format or "text", document, comparison_records(table, document), args.strict)
+    results = read_results(args.input_dir, args.include_unfinished, metrics=args.metrics)
+    metrics = results.metrics(args.metrics, comparison.DEFAULT_METRICS)
+    paired = comparison.comparisons_by_trial if args.by_trial else comparison.comparisons
+    table, found = paired(results.checkpoints, args.baseline, args.selection, metrics)
+    document = comparison.comparison_tables(table, args.selection, results.warnings_under([args.selection], found))
+    return emit(args.format or "text", document, comparison.comparison_records(table, document), args.strict)

@@ -13,14 +13,14 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_input(parser)
     flags.add_format(parser)
     parser.add_argument("--metrics", nargs="+", help="default: every measure and bound")
-    parser.add_argument("--step", choices=["last", "iid"], default="last", help="each run's checkpoint (default: last)")
+    flags.add_step(parser)
     args = parser.parse_args(argv)
 
     from domainbed_sharp.results.formats import emit
     from domainbed_sharp.results.frame import read_results
     from domainbed_sharp.results.prediction import predict, prediction_tables
 
-    results = read_results(args.input_dir, args.include_unfinished)
+    results = read_results(args.input_dir, args.include_unfinished, metrics=args.metrics or ["all"])
     prediction = predict(results, args.metrics, args.step)
     warnings = results.warnings_under(["iid"], prediction.warnings)
     document = prediction_tables(prediction, results.metrics(args.metrics, ["relative_flatness"]), warnings)

@@ -14,6 +14,12 @@ def count(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 up, not {text!r}")
+    return int(text)
+
+
 def minutes(text: str) -> float:
     if not float(text) >= 0:
         raise argparse.ArgumentTypeError(f"expected a number from 0 up, not {text!r}")
@@ -54,8 +60,9 @@ def add_execution(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--shared_start",
-        choices=["random"],
-        help="the runs of a dataset, target and trial share data and first weights",
+        choices=["random", "probe"],
+        help="the runs of a dataset, target and trial share their data and first weights, as a soup needs; "
+        "probe first trains the head on frozen features",
     )
     group.add_argument("--log", nargs="+", choices=TRACKERS, help="also send each record there")
 
@@ -83,6 +90,18 @@ def add_input(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--include_unfinished", action="store_true", help="also count runs without `done`")
     add_strict(parser)
+
+
+def add_data_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data_dir", help="where the data is now (default: where it was in training)")
+
+
+def add_step(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--step", choices=["last", "iid"], default="last", help="each run's checkpoint (default: last)")
+
+
+def add_by_trial(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--by_trial", action="store_true", help="show each trial on its own")
 
 
 def add_strict(parser: argparse.ArgumentParser) -> None:

@@ -26,6 +26,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from domainbed_sharp.data import DATASETS
     from domainbed_sharp.measures import MEASURES
     from domainbed_sharp.measures.readout import FREE_MEASURES
+    from domainbed_sharp.results.metrics import EXTRAS
 
     def owners(classes: Any) -> list[tuple[str, list[str]]]:
         return [(name, [_summary(cls), *map(str, getattr(cls, "search_space", ()))]) for name, cls in classes.items()]
@@ -44,6 +45,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         for name, b in BOUNDS.items()
     ]
     _section("Bounds", bounds)
+    others = [(name, [metric.meaning]) for name, metric in EXTRAS.items()]
+    others += [("agreement", ["an estimate of the target error, from how the runs of a sweep agree"])]
+    _section("Further metrics for tables (--metrics)", [*others, ("logged_NAME", ["any value that an algorithm logs"])])
     _section("Settings", [(f"--{field.name}", [field.metadata["help"]]) for field in fields(HookSettings)])
     _section("Datasets", owners(DATASETS))
     try:

@@ -12,21 +12,35 @@ from urllib.error import URLError
 from domainbed_sharp import __version__
 from domainbed_sharp.errors import RunFailed, Stopped, UserError, describe, unknown
 
-COMMANDS = {
-    "demo": "run a small real sweep on embedded data",
-    "link": "remember where your DomainBed checkout is",
-    "doctor": "say which DomainBed was found, and try it on a tiny run",
-    "train": "train one run and measure it",
-    "sweep": "launch a sweep, or see how it stands",
-    "measure": "measure runs that are already trained",
-    "collect_results": "print the tables of a sweep",
-    "compare": "compare algorithms with a baseline, in pairs",
-    "correlate": "ask how well each measure and bound predicts target accuracy",
-    "report": "write tables, figures and findings as one HTML page",
-    "study": "run a synthetic experiment of the papers",
-    "cache": "list or clear the decoded pictures and frozen features",
-    "list": "list the algorithms, measures, bounds and datasets",
+TASKS = {
+    "start": {
+        "demo": "run a small real sweep on embedded data",
+        "link": "remember where your DomainBed checkout is",
+        "doctor": "say which DomainBed was found, and try it on a tiny run",
+        "list": "list the algorithms, measures, bounds and datasets",
+    },
+    "train and measure": {
+        "train": "train one run and measure it",
+        "sweep": "launch a sweep, or see how it stands",
+        "measure": "add sharpness and bounds to runs that are already trained",
+        "combine": "add ensembles and soups of a sweep's runs",
+        "cache": "list or clear the decoded pictures and frozen features",
+    },
+    "read the results": {
+        "collect_results": "print the tables of a sweep",
+        "compare": "compare algorithms with a baseline, in pairs",
+        "correlate": "ask how well each measure and bound predicts target accuracy",
+        "report": "write tables, figures and findings as one HTML page",
+    },
+    "a new domain": {
+        "predict": "classify a folder without labels, and estimate the error on it",
+        "certify": "turn a few labels into a guaranteed limit on that error",
+    },
+    "write a paper": {
+        "study": "run a synthetic experiment of the papers",
+    },
 }
+COMMANDS = {name: text for commands in TASKS.values() for name, text in commands.items()}
 MENDS = {
     errno.ENOSPC: "Free some space and run the command again; earlier results are intact.",
     errno.EDQUOT: "Free some of your quota and run the command again; earlier results are intact.",
@@ -72,11 +86,14 @@ def run(argv: list[str]) -> int:
 
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0].startswith("-"):
-        listing = "\n".join(f"  {name:17}{text}" for name, text in COMMANDS.items())
+        listing = "\n\n".join(
+            "\n".join([f"{task}:", *(f"  {name:17}{text}" for name, text in commands.items())])
+            for task, commands in TASKS.items()
+        )
         parser = argparse.ArgumentParser(
             "dbsharp",
             usage="dbsharp COMMAND [--help] ...",
-            description=f"Flat minima, sharpness and bounds for DomainBed.\n\ncommands:\n{listing}",
+            description=f"Flat minima, sharpness and bounds for DomainBed.\n\n{listing}",
             epilog="example:\n  dbsharp demo",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )

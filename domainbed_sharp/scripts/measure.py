@@ -14,7 +14,7 @@ from domainbed_sharp.scripts import flags
 
 def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--input_dir", required=True, help="a sweep or a run")
-    parser.add_argument("--data_dir", help="where the data is now (default: where it was in training)")
+    flags.add_data_dir(parser)
     parser.add_argument("--clean", action="store_true", help="without augmentation; stored apart, as NAME_clean")
     parser.add_argument("--overwrite", action="store_true", help="measure again what is stored, and replace it")
     parser.add_argument("--jobs", type=flags.count, help="runs at once, on each GPU if there are any")

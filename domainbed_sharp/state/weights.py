@@ -5,16 +5,19 @@ import pickle
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files
-from domainbed_sharp.state.isolation import assign_buffer
+from domainbed_sharp.state.isolation import assign_buffer, uncompiled
 
 MODEL_FILE_KEYS = ("args", "model_input_shape", "model_num_classes", "model_num_domains", "model_hparams")
 
@@ -31,11 +34,36 @@ def copy_state(model: nn.Module) -> dict[str, Tensor]:
     return state
 
 
+def under_own_names(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A fork's script may have wrapped a part in DataParallel, or compiled it."""
+    own = model.state_dict().keys()
+    return {k if k in own else re.sub(r"(?<![^.])(module|_orig_mod)\.", "", k): v for k, v in state.items()}
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The live parameters and buffers. Unlike the state dict, it has each one once."""
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+@torch.no_grad()
+def predicting_tensors(model: Any, x: Tensor) -> dict[str, Tensor]:
+    """The parameters and buffers that `predict(x)` reads, in that order: no discriminator's, for one."""
+    read: dict[int, None] = {}
+
+    class Reading(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            read.update(dict.fromkeys(map(id, tree_leaves((args, kwargs)))))
+            return function(*args, **kwargs or {})
+
+    with uncompiled(), Reading():
+        model.predict(x)
+    by_id = {id(tensor): (name, tensor) for name, tensor in named_tensors(model).items() if tensor.is_floating_point()}
+    return dict(by_id[key] for key in read if key in by_id)
+
+
 def load_state(model: nn.Module, state: dict[str, Tensor]) -> None:
     """A strict load, but for what appears in training: Fish's inner network and GroupDRO's weights `q`."""
-    own = model.state_dict()
-    if not state.keys() <= own.keys():  # a fork's script may have wrapped a part in DataParallel, or compiled it
-        state = {k if k in own else re.sub(r"(?<![^.])(module|_orig_mod)\.", "", k): v for k, v in state.items()}
+    own, state = model.state_dict(), under_own_names(model, state)
     state = {k: v for k, v in state.items() if k in own or not k.startswith("network_inner.")}
     state |= {k: v for k, v in own.items() if k not in state and k.startswith("network_inner.")}
     for path, buffer in model.named_buffers():

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -14,9 +13,10 @@ from domainbed_sharp.catalogues import checks
 from domainbed_sharp.catalogues.catalogue import Catalogue
 from domainbed_sharp.errors import UserError, unknown, warn
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
+from domainbed_sharp.records.search import GRID_SEARCH, grid_size
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.sweep.limits import check_count
-from domainbed_sharp.sweep.spec import SCOPED, Spec
+from domainbed_sharp.sweep.spec import HPARAM_TABLES, SCOPED, Spec
 from domainbed_sharp.train.trackers import tracker_problems
 
 
@@ -31,21 +31,22 @@ class Block:
 
     @property
     def hparams_seeds(self) -> range:
-        return range(self.spec.get("n_hparams_from", 0), self.spec.get("n_hparams", 1 if self.spec["grid"] else 20))
+        return range(self.spec.get("n_hparams_from", 0), self.spec["n_hparams"])
 
     @property
     def n_trials(self) -> int:
         return self.spec.get("n_trials", 3)
 
     def __len__(self) -> int:
-        points = math.prod(map(len, self.spec["grid"].values()))
-        return check_count(self.n_trials * len(self.hparams_seeds) * len(self.test_envs) * points)
+        draws = max(0, self.hparams_seeds.stop - self.hparams_seeds.start)
+        return check_count(self.n_trials * draws * len(self.test_envs) * grid_size(self.spec["grid"]))
 
     def hparams(self) -> Iterator[str | None]:
         """The --hparams of each grid point. A flag's own text is kept, since DomainBed hashes it."""
         grid, text = self.spec["grid"], self.spec.get("hparams_text")
         for point in product(*grid.values()):
             values = self.spec["hparams"] | dict(zip(grid, point, strict=True))
+            values |= {GRID_SEARCH: self.spec["search"]} if self.spec["search"] else {}
             yield json.dumps(values | parse_hparams(text), sort_keys=True) if values else text
 
     def job(self, base: str, test_envs: list[int], hparams: str | None, hparams_seed: int, trial: int) -> Job:
@@ -106,7 +107,12 @@ def expand(spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool) -> t
     if not checks.caught(lambda: parse_hparams(spec.get("hparams_text"))):
         for block in blocks:
             problems += _block_problems(block, catalogue)
-            given |= block.spec["hparams"] | block.spec["grid"] | parse_hparams(spec.get("hparams_text"))
+            given |= (
+                block.spec["hparams"]
+                | block.spec["grid"]
+                | block.spec["search"]
+                | parse_hparams(spec.get("hparams_text"))
+            )
     for block in {block.dataset: block for block in blocks}.values() if need_data else ():
         problems += checks.data_problems(catalogue, block.job("ERM", [0], None, 0, 0), spec.get("output_dir", ""))
     for message in checks.quoted_switches(given):
@@ -136,24 +142,25 @@ def expand(spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool) -> t
 
 
 def _block(spec: Spec, catalogue: Catalogue, dataset: str, algorithm: str) -> Block:
-    merged: Spec = spec | {"hparams": {}, "grid": {}}
+    merged: Spec = spec | {table: {} for table in HPARAM_TABLES}
     for scope in (
         spec,
         spec["dataset"].get(dataset, {}),
         spec["algorithm"].get(algorithm, {}),
         spec["flags"],
     ):
-        hparams, grid = scope.get("hparams", {}), scope.get("grid", {})
-        merged |= {key: scope[key] for key in SCOPED if key in scope and key not in ("hparams", "grid")}
-        merged["hparams"] |= hparams
-        merged["grid"] = {name: values for name, values in merged["grid"].items() if name not in hparams} | grid
+        merged |= {key: scope[key] for key in SCOPED if key in scope and key not in HPARAM_TABLES}
+        named = {name for table in HPARAM_TABLES for name in scope.get(table, ())}
+        for table in HPARAM_TABLES:
+            merged[table] = {k: v for k, v in merged[table].items() if k not in named} | scope.get(table, {})
     # Another algorithm's hyper-parameter would only repeat this one's runs under new names.
     others = {h.name for h in every_hparam()} - set(catalogue.registry_hparams(algorithm, dataset, None))
-    had_grid = bool(merged["grid"])
-    for table in ("hparams", "grid"):
+    had_grid = bool(merged["grid"] or merged["search"])
+    for table in HPARAM_TABLES:
         merged[table] = {name: value for name, value in merged[table].items() if name not in others}
-    if had_grid:
-        merged.setdefault("n_hparams", 1)
+    typed = parse_hparams(spec.get("hparams_text"))
+    merged["search"] = {name: values for name, values in merged["search"].items() if name not in typed}
+    merged.setdefault("n_hparams", grid_size(merged["search"]) if had_grid else 20)
 
     wanted = merged.get("test_envs", "single")
     if isinstance(wanted, list):
@@ -172,7 +179,7 @@ def _block_problems(block: Block, catalogue: Catalogue) -> list[str]:
         return [f"n_hparams ({block.hparams_seeds.stop}) must exceed n_hparams_from ({block.hparams_seeds.start})."]
     first = next(block.hparams())
     choices = [(envs, first) for envs in block.test_envs]
-    for name, values in block.spec["grid"].items():
+    for name, values in (block.spec["grid"] | block.spec["search"]).items():
         choices += [(block.test_envs[0], json.dumps(parse_hparams(first) | {name: value})) for value in values]
     jobs = (block.job("ERM", envs, hparams, 0, 0) for envs, hparams in choices)
     return [problem for job in jobs for problem in checks.job_problems(catalogue, job)]

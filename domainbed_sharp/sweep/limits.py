@@ -23,6 +23,6 @@ def check_plain_size(spec: Spec) -> None:
     overridden = {key for scope in ("dataset", "algorithm") for values in spec[scope].values() for key in values}
     fixed = {key: spec[key] for key in SCOPED if key in spec and key not in overridden}
     draws = fixed.get("n_hparams", 1) - spec.get("n_hparams_from", 0) if "n_hparams_from" not in overridden else 1
-    points = math.prod(map(len, fixed.get("grid", {}).values())) if "hparams" not in overridden else 1
+    points = math.prod(map(len, fixed.get("grid", {}).values())) if not {"hparams", "search"} & overridden else 1
     pairs = len(set(spec.get("datasets", "x"))) * len(set(spec.get("algorithms", "x")))
     check_count(fixed.get("n_trials", 1) * draws * max(points, pairs))

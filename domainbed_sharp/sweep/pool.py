@@ -19,10 +19,10 @@ from unittest.mock import patch
 
 import cloudpickle
 import torch
-from tqdm import tqdm
 
 from domainbed_sharp.data.environments import n_cores
 from domainbed_sharp.errors import Stopped
+from domainbed_sharp.progress import progress
 from domainbed_sharp.sweep import preload
 from domainbed_sharp.sweep.worker import work
 from domainbed_sharp.train.signals import deferred_stop
@@ -105,9 +105,7 @@ def run_all(
     free, waiting = list(pool), list(enumerate(tasks))[::-1]
     busy: dict[_Worker, int] = {}
     told = False
-    interval = 0.1 if sys.stderr.isatty() else 10
-    progress = tqdm(desc=title, total=len(tasks), unit="run", mininterval=interval, smoothing=0)
-    with progress, deferred_stop() as stop:
+    with progress(desc=title, total=len(tasks), unit="run") as bar, deferred_stop() as stop:
         try:
             while busy or (waiting and not stop.number):
                 while waiting and (idle or free) and not stop.number:
@@ -116,7 +114,7 @@ def run_all(
                     worker.give(task)
                 if stop.number and not told:
                     told = True
-                    progress.write("Stopping. Runs that can resume are being saved.", file=sys.stderr)
+                    bar.write("Stopping. Runs that can resume are being saved.", file=sys.stderr)
                     for worker in busy:
                         worker.process.terminate()
                 ready = wait([end for w in busy for end in (w.connection, w.process.sentinel)], timeout=0.2)
@@ -129,7 +127,7 @@ def run_all(
                         free.append(worker.slot)
                     index = busy.pop(worker)
                     if not (error and stop.number):
-                        progress.update()
+                        bar.update()
                         yield index, result, error
         finally:
             for worker in [*busy, *idle]:

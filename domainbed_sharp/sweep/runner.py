@@ -103,7 +103,7 @@ def _train(job: Job, resuming: bool) -> str | None:
             job=job.args,
             fork_flags=job.fork_flags,
             hook=job.settings,
-            search=catalogue.search(job.args["algorithm"], job.args["dataset"]),
+            search=catalogue.search(job.args["algorithm"], job.args["dataset"], parse_hparams(job.args["hparams"])),
             **catalogue.provenance(),
         )
     try:

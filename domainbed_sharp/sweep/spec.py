@@ -22,10 +22,13 @@ else:
 MAX_SPEC_BYTES = 1_000_000
 ODD_SPACES = "[\u00a0\u2000-\u200d\u202f\u3000\ufeff]"  # which text copied from a web page brings
 
+HPARAM_TABLES = ("hparams", "grid", "search")  # fixed, compared and searched
+
 Spec = dict[str, Any]
 _FILLED = Meta(min_length=1)
 _Table = Annotated[dict[str, Any], Meta(description="a table")]
 _SomeNames = Annotated[Names, _FILLED]
+_Grid = Annotated[dict[str, Annotated[list, _FILLED]], Meta(description="a table of lists, as in lr = [0.001, 0.01]")]
 _Environments = Annotated[list[Whole | Annotated[list[Whole], _FILLED]], _FILLED]
 
 
@@ -42,7 +45,8 @@ class _Scoped(TypedDict):
         Meta(description='"single", "pairs", or a list such as [0, 1, [2, 3]]'),
     ]
     hparams: Annotated[dict[str, Any], Meta(description="a table of numbers, text and switches")]
-    grid: Annotated[dict[str, Annotated[list, _FILLED]], Meta(description="a table of lists, as in lr = [0.001, 0.01]")]
+    grid: _Grid
+    search: _Grid
 
 
 class _Top(_Scoped):
@@ -112,12 +116,14 @@ def checked(spec: Spec) -> tuple[Spec, list[str]]:
     def table(values: Spec, types: dict[str, Any], name: str = "") -> Spec:
         good, found = sifted(values, types, name)
         problems.extend(found)
-        for key in {"hparams", "grid"} & set(good) if "grid" in types else ():
+        for key in set(HPARAM_TABLES) & set(good) if "grid" in types else ():
             try:
                 json.dumps(good[key], allow_nan=False)  # TOML also has dates, inf and nan
             except (TypeError, ValueError):
                 where = f"{name}{'.' * bool(name)}{key}"
                 problems.append(f"{where} must be a table of numbers, text and switches, not {good.pop(key)!r:.80}.")
+        for key in good.get("search", {}).keys() & {*good.get("grid", ()), *good.get("hparams", ())}:
+            problems.append(f"{key} is in [search] and also in [grid] or [hparams]. Keep it in one of them.")
         return good
 
     good = table(spec, TOP)

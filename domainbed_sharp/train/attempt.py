@@ -22,6 +22,7 @@ from domainbed_sharp.records.job import Job, seeds_of
 from domainbed_sharp.state.isolation import forked_generators
 from domainbed_sharp.train.optimizers import fused_adam
 from domainbed_sharp.train.progress import Clock, Display
+from domainbed_sharp.train.shared_start import share_start
 from domainbed_sharp.train.trackers import Trackers
 
 
@@ -75,6 +76,8 @@ class Attempt(ExitStack):
         recipe, n_steps = self.catalogue.recipe(self.job.args["algorithm"]), args["steps"] or dataset.N_STEPS
         run = Run(args, hparams, self.job.settings, recipe, algorithm, dataset, splits, n_steps, self.execution)
         self.hook, self.sources, self.data = Hook(run, self.folder), run.sources(), data_print(dataset)
+        sweep = self.folder.path.resolve().parent
+        self._start = share_start(run, self.data, sweep) if self.execution.shared_start else None
         self._arithmetic.settle(algorithm, recipe, self.sources, self.execution)
         if isinstance(algorithm, Composite):
             algorithm.attach(self.sources)
@@ -83,12 +86,14 @@ class Attempt(ExitStack):
 
     def begin(self, first_unrecorded: int = 0) -> None:
         run = self.hook.run
-        tracker_id = self.folder.read_description().tracker_id or (uuid.uuid4().hex if self.job.log else None)
+        before = self.folder.read_description()
+        tracker_id = before.tracker_id or (uuid.uuid4().hex if self.job.log else None)
         self.folder.advance(
             Stage.TRAINING,
             execution=self.execution,
             hook=self.job.settings,
             seeds=self._seeds._asdict(),
+            start=before.start or self._start,
             environments=environment_names(run.dataset),
             classes=class_names(run.dataset),
             data=self.data,

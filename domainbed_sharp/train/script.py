@@ -85,8 +85,8 @@ class ScriptLoop:
             (sys, "argv", [str(self._path), *self._job.script_flags(catalogue.script_flags)]),
             (sys, "dont_write_bytecode", True),
             (Path, "open", lambda *args, **kwargs: self._open(open_path, *args, **kwargs)),
-            (registry, "default_hparams", partial(catalogue.registry_hparams, seed=None)),
-            (registry, "random_hparams", catalogue.registry_hparams),
+            (registry, "default_hparams", partial(catalogue.drawn_hparams, self._job.args, seed=None)),
+            (registry, "random_hparams", partial(catalogue.drawn_hparams, self._job.args)),
             (host("datasets"), name, partial(self._make_dataset, host("datasets"), name)),
             (
                 host("algorithms"),

@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 
-from domainbed_sharp.catalogues.arithmetic import Arithmetic
 from domainbed_sharp.catalogues.catalogue import default_device
-from domainbed_sharp.data.fingerprints import data_print, environment_names
-from domainbed_sharp.errors import RunFailed, UserError, warn
+from domainbed_sharp.errors import RunFailed, UserError
 from domainbed_sharp.hook.evaluation import Evaluation
-from domainbed_sharp.hook.hook import final_rows, store
+from domainbed_sharp.hook.hook import final_rows, store, store_predicted
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.records.description import Stage
-from domainbed_sharp.records.files import Row, read_rows
+from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.state.isolation import forked_generators
@@ -54,8 +52,7 @@ def remeasure(
     """
     stored = Stored(folder, settings, clean, overwrite)
     trained = open_run(folder.path, data_dir=data_dir, device=default_device(), augment=not clean)
-    rows = read_rows(folder.results, warn) if folder.results.exists() else []
-    records = {row["step"]: row for row in rows if isinstance(row.get("step"), int)}
+    records = trained.records
     if not records:
         raise UserError(f"{folder.results} has no record to check the rebuilt data against.")
     states = {max(records): None}
@@ -64,37 +61,25 @@ def remeasure(
         if best.get("model_step") in records:
             states.setdefault(best["model_step"], best["model_dict"])
 
-    catalogue, args, execution = trained.catalogue, trained.args, trained.execution
-    parts = catalogue.recipe(args["algorithm"]), trained.model, trained.dataset, trained.batched_splits
-    run = Run(
-        args, trained.hparams, replace(settings, measures=stored.lacking(states)), *parts, max(records) + 1, execution
-    )
-    checks, measured, failures = [], [], list[str]()
-    with forked_generators(args["seed"]), Arithmetic() as arithmetic:
-        arithmetic.settle(run.algorithm, run.recipe, run.sources(), execution, training=False)
+    checks, measured, predicted, failures = [], [], [], list[str]()
+    with trained.evaluating(replace(settings, measures=stored.lacking(states)), max(records) + 1) as run:
         for step, state in states.items():
             if state:
                 load_state(run.algorithm, state)
             evaluation = Evaluation(run)
-            # The augmentation of that step's own evaluation, where our loaders drew it.
-            seed = catalogue.evaluation_seed(args["seed"], sorted(records).index(step))
-            accuracy = partial(catalogue.accuracy, device=run.device)
-            checks += _check_against(
-                records[step], run, partial(evaluation.pass_over, step=step, seed=seed, accuracy=accuracy), clean
-            )
+            checks += check_against(records[step], run, partial(trained.pass_over, evaluation, run, step), clean)
             if evaluation.failure:
                 raise RunFailed(evaluation.failure)
             evaluation.readouts = {key: evaluation.readouts[key] for key in run.splits}
-            measured.append(stored.merged(*final_rows(run, evaluation, step, len(records), failures)))
+            predicted.append(evaluation.predicted())
+            measured.append(stored.merged(*final_rows(run, evaluation, step, trained.n_checkpoints(run), failures)))
     store(folder, measured, clean)
-    fields: Row = {
-        "environments": environment_names(run.dataset),
-        "classes": trained.classes,
-        "data": data_print(run.dataset),
-    }
+    if not clean:
+        store_predicted(folder, predicted[0])
+    fields, catalogue = trained.data_fields(), trained.catalogue
     if not folder.read_description().versions:
         # The code that measures a run of plain DomainBed says nothing of the code that trained it.
-        fields |= {"engine": catalogue.name, "fast": execution.fast, **catalogue.provenance(), "code": None}
+        fields |= {"engine": catalogue.name, "fast": trained.execution.fast, **catalogue.provenance(), "code": None}
     error = "; ".join(failures) or None
     if clean:
         folder.describe(clean_hook=None if error else settings, clean_checks=checks, **fields)
@@ -104,12 +89,16 @@ def remeasure(
         raise RunFailed(f"{error} (everything else is stored)")
 
 
-def _check_against(record: Row, run: Run, evaluate: Callable[[Key], float], clean: bool) -> list[Row]:
+def check_against(
+    record: Row, run: Run, evaluate: Callable[[Key], float], clean: bool = False, targets_only: bool = False
+) -> list[Row]:
     """Evaluate every split, and compare it with its record: closely, or within the noise of augmentation."""
     noisy = run.batch_dependent or run.predicts_at_random()
     checks = []
     # Targets first: they are never augmented, so wrong data is found early.
     for env, split in sorted(run.splits, key=lambda key: key[0] not in run.targets):
+        if targets_only and env not in run.targets:
+            break
         found = evaluate((env, split))
         name = run.record_key((env, split))
         augmented = _augmented(run, env, clean)

@@ -1,8 +1,9 @@
 """A finished run, opened again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,53 +11,96 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from domainbed_sharp.catalogues.arithmetic import Arithmetic
 from domainbed_sharp.data.fingerprints import class_names, data_change, data_print, environment_names
-from domainbed_sharp.data.reader import as_shown, read_picture
 from domainbed_sharp.data.splits import EVAL_BATCH, Split
-from domainbed_sharp.errors import UserError
-from domainbed_sharp.hook.run import Key
+from domainbed_sharp.errors import UserError, warn
+from domainbed_sharp.hook.evaluation import Evaluation
+from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.measures.head import logits_of
 from domainbed_sharp.records import revisions
+from domainbed_sharp.records.files import Row, read_rows
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, seeds_of
+from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.state.isolation import evaluating, forked_generators
 from domainbed_sharp.state.weights import read_model_file
+from domainbed_sharp.trained.ensemble import Ensemble
 from domainbed_sharp.trained.model import build_predictor, catalogue_of, saved_hparams
+from domainbed_sharp.trained.preprocessing import Preprocessing, stand_in_dataset
 
 
 def open_run(
     folder: str | Path, *, data_dir: str | Path | None = None, device: str = "cpu", augment: bool = True
 ) -> "TrainedRun":
     """The model, classes and splits of a finished run, ours or plain DomainBed's. See docs/python.md."""
-    if not Path(folder).is_dir():
-        raise UserError(f"{folder} is not a folder. Give the --output_dir of a run.")
     return TrainedRun(RunFolder(folder), data_dir, device, augment)
+
+
+def open_step(folder: Path, step: str, data_dir: str | None, device: str) -> "TrainedRun":
+    """Without augmentation, at the `last` or the `iid` step."""
+    run = RunFolder(folder)
+    description = run.read_description()
+    if step == "last" or description.combined:
+        return TrainedRun(run, data_dir, device, augment=False)
+    if not (description.job and run.best_model.exists()):
+        raise UserError(f"{folder} did not keep the weights of its `iid` step. Leave out --step to use its last.")
+    return TrainedRun(run, data_dir, device, augment=False, weights=run.best_model)
 
 
 class TrainedRun:
     """The data is read only once something needs it, so the model opens also where the data is gone."""
 
-    def __init__(self, folder: RunFolder, data_dir: str | Path | None, device: str, augment: bool) -> None:
-        self._description, self._device, self._augment = folder.read_description(), device, augment
+    def __init__(
+        self,
+        folder: RunFolder,
+        data_dir: str | Path | None,
+        device: str,
+        augment: bool = True,
+        weights: Path | None = None,
+    ) -> None:
+        if not folder.path.is_dir():
+            raise UserError(f"{folder.path} is not a folder. Give the --output_dir of a run.")
+        self.folder, self.description, self._device, self._augment = folder, folder.read_description(), device, augment
         if not folder.model.exists() and folder.state.exists():
             raise UserError(f"{folder.path} is not finished. Run its command again, and it resumes.")
-        saved = read_model_file(folder.model)
+        if not folder.model.exists() and any(folder.path.glob("*/model.pkl")):
+            raise UserError(f"{folder.path} is a sweep. Give one of its run folders; `dbsharp hparams` names the best.")
+        saved = read_model_file(weights or folder.model)
         self.catalogue, self.hparams = catalogue_of(saved), saved_hparams(saved)
         self.args = TRAIN_DEFAULTS | saved["args"] | ({"data_dir": str(data_dir)} if data_dir else {})
-        self.execution = replace(self._description.executed, device=torch.device(device).type)
-        self._input_shape = tuple(saved["model_input_shape"])
+        self.execution = replace(self.description.executed, device=torch.device(device).type)
+        self.input_shape, self.n_classes = tuple(saved["model_input_shape"]), saved["model_num_classes"]
+        self.combined, self._step = self.description.combined, saved.get("model_step") if weights else None
         with forked_generators():
-            self.model = build_predictor(saved).to(device)
+            self.model = build_predictor(saved, folder.path).to(device)
+
+    @cached_property
+    def records(self) -> dict[int, Row]:
+        rows = read_rows(self.folder.results, warn) if self.folder.results.exists() else []
+        return {row["step"]: row for row in rows if isinstance(row.get("step"), int)}
+
+    @property
+    def step(self) -> int:
+        return max(self.records, default=0) if self._step is None else self._step
+
+    @property
+    def name(self) -> str:
+        """Its algorithm, as the tables spell it."""
+        return self.args["algorithm"] + (f" [{self.combined.label}]" if self.combined else "")
+
+    def dataset_dealt_by(self, seed: Any) -> Any:
+        hparams = self.hparams | ({} if self._augment else {"data_augmentation": False})
+        # The dataset comes straight after seeding: MNIST's environments are dealt by the global generator.
+        with forked_generators(seed), revisions.under(self.execution.revision):
+            self.catalogue.check_data(self.args["dataset"], self.args["data_dir"])
+            return self.catalogue.make_dataset(self.args, hparams, self.execution)
 
     @cached_property
     def dataset(self) -> Any:
-        hparams = self.hparams | ({} if self._augment else {"data_augmentation": False})
-        # The dataset comes straight after seeding: MNIST's environments are dealt by the global generator.
-        with forked_generators(seeds_of(self.args, self.execution).data), revisions.under(self.execution.revision):
-            self.catalogue.check_data(self.args["dataset"], self.args["data_dir"])
-            dataset = self.catalogue.make_dataset(self.args, hparams, self.execution)
+        dataset = self.dataset_dealt_by(seeds_of(self.args, self.execution).data)
         now = data_print(dataset), class_names(dataset), environment_names(dataset)
-        if change := data_change(self._description, *now):
+        if change := data_change(self.description, *now):
             raise UserError(
                 f"The data in {self.args['data_dir'] or self.args['dataset']} has changed since this run was trained: "
                 f"{change:.400}. Give the data that it was trained on as --data_dir."
@@ -64,9 +108,26 @@ class TrainedRun:
         return dataset
 
     @cached_property
+    def missing_data(self) -> str | None:
+        """Why the data cannot be had, if it cannot."""
+        try:
+            self.dataset  # noqa: B018
+        except UserError as error:
+            return str(error)
+        return None
+
+    def data_fields(self) -> Row:
+        """For run.json."""
+        return {
+            "environments": environment_names(self.dataset),
+            "classes": self.classes,
+            "data": data_print(self.dataset),
+        }
+
+    @cached_property
     def classes(self) -> list[str]:
         """The name of each logit's class."""
-        return list(self._description.classes) or class_names(self.dataset)
+        return list(self.description.classes) or class_names(self.dataset)
 
     @cached_property
     def batched_splits(self) -> dict[Key, Split]:
@@ -77,29 +138,52 @@ class TrainedRun:
         """By (environment, "in", "out" or "uda"), a torch dataset of (x, y)."""
         return {key: split.examples for key, split in self.batched_splits.items()}
 
+    @property
+    def chunk_size(self) -> int | None:
+        return Ensemble.chunk_size(self.input_shape) if isinstance(self.model, Ensemble) else None
+
+    @contextmanager
+    def evaluating(self, settings: HookSettings, n_steps: int) -> Iterator[Run]:
+        """The run as the hook takes it, within a block that computes as its own evaluations did."""
+        # An ensemble has no weights of its own for the costly measures to move.
+        settings = replace(settings, measures=()) if isinstance(self.model, Ensemble) else settings
+        parts = self.catalogue.recipe(self.args["algorithm"]), self.model, self.dataset, self.batched_splits
+        run = Run(self.args, self.hparams, settings, *parts, n_steps, self.execution, self.combined, self.chunk_size)
+        with forked_generators(self.args["seed"]), Arithmetic() as arithmetic:
+            arithmetic.settle(run.algorithm, run.recipe, run.sources(), self.execution, training=False)
+            yield run
+
+    def n_checkpoints(self, run: Run) -> int:
+        """Those among which this one may have been chosen. A run that stopped early also chose where to stop."""
+        planned = replace(run, n_steps=self.args["steps"] or self.dataset.N_STEPS).planned_checkpoints
+        return max(len(self.records), planned)
+
+    def pass_over(self, evaluation: Evaluation, run: Run, step: int, key: Key, n_earlier: int | None = None) -> float:
+        """A split's accuracy, with the augmentation of that step's own evaluation where our loaders drew it."""
+        n_earlier = sum(other < step for other in self.records) if n_earlier is None else n_earlier
+        seed = self.catalogue.evaluation_seed(self.args["seed"], n_earlier)
+        return evaluation.pass_over(key, step, seed, partial(self.catalogue.accuracy, device=run.device))
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        with forked_generators(), revisions.under(self.execution.revision):
+            dataset = stand_in_dataset(self) if self.missing_data else self.dataset
+            return Preprocessing(dataset, self.args["test_envs"][0], self.input_shape, self.hparams, self._device)
+
     @torch.no_grad()
     def predict(self, images: Tensor | Sequence[Any]) -> Tensor:
         """Logits on the CPU. A tensor is taken as the model's input; paths and PIL images are prepared for it."""
         if not len(images) or isinstance(images, (str, Path)):
             raise UserError("`images` must be a tensor of inputs, or a list of paths or PIL images, and not empty.")
-        batches = (self._inputs(images[start : start + EVAL_BATCH]) for start in range(0, len(images), EVAL_BATCH))
+        size = self.chunk_size or EVAL_BATCH
+        batches = (self._inputs(images[start : start + size]) for start in range(0, len(images), size))
         with evaluating(self.model):
             return torch.cat([logits_of(self.model.predict(x.to(self._device))).cpu() for x in batches])
 
     def _inputs(self, images: Any) -> Tensor:
-        if not all(isinstance(image, (str, Path, Image.Image)) for image in images):
-            x = images if isinstance(images, Tensor) else torch.stack([torch.as_tensor(image) for image in images])
-            if tuple(x.shape[1:]) != self._input_shape:
-                raise UserError(
-                    f"The model takes a batch of inputs of shape {self._input_shape}, not {tuple(x.shape)}."
-                )
-            return x
-        # A target is never augmented, so its transform is the one that evaluation uses.
-        target = self.dataset[self.args["test_envs"][0]]
-        transform, read = getattr(target, "transform", None), getattr(target, "loader", read_picture)
-        if transform is None:
-            raise UserError(
-                f"This run's inputs are not picture files. Give a tensor of shape (n, *{self._input_shape})."
-            )
-        shown = as_shown if read is read_picture else lambda image: image.convert("RGB")
-        return torch.stack([transform(shown(each) if isinstance(each, Image.Image) else read(each)) for each in images])
+        if all(isinstance(image, (str, Path, Image.Image)) for image in images):
+            return self.preprocessing.batch(list(map(self.preprocessing.picture, images)))
+        x = images if isinstance(images, Tensor) else torch.stack([torch.as_tensor(image) for image in images])
+        if tuple(x.shape[1:]) != self.input_shape:
+            raise UserError(f"The model takes a batch of inputs of shape {self.input_shape}, not {tuple(x.shape)}.")
+        return x

@@ -34,7 +34,10 @@ class Stored:
         old = self._bounds.get(_key(new, "bound", "loss"), new)
         # Release 0.1.0 kept the partition in run.json alone.
         used = old.get("settings", new["settings"] and self._before.of_partition())
-        return old if (old.get("delta"), used) == (new["delta"], new["settings"]) else new
+        asked = [
+            (row.get("delta"), {**settings, "version": None}) for row, settings in ((old, used), (new, new["settings"]))
+        ]
+        return old if asked[0] == asked[1] else new
 
 
 def _key(row: Row, *names: str) -> str:

@@ -73,6 +73,9 @@ class DomainBed(Catalogue):
         super().check_data(dataset, data_dir, output_dir)
         datasets.check_files(dataset, self.dataset_class(dataset), data_dir, output_dir)
 
+    def picture_folder(self, dataset: str) -> str | None:
+        return datasets.tree_folder(self.dataset_class(dataset)) or super().picture_folder(dataset)
+
     def network_hparams(self, hparams: Mapping[str, Any]) -> Mapping[str, Any]:
         """A fork may have a `backbone` of its own. It is then ours only with a value that the fork never names."""
         value = hparams.get("backbone")

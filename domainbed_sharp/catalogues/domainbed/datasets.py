@@ -21,18 +21,23 @@ WILDS_FOLDERS = {
 }
 
 
-def check_files(name: str, cls: type, data_dir: str | None, output_dir: str | None) -> None:
-    lineage = {ancestor.__name__ for ancestor in cls.__mro__}
-    # An image dataset names its folder in its constructor, as in "office_home/", and a fork may rename it.
+def tree_folder(cls: type) -> str | None:
+    """An image dataset names its folder in its constructor, as in "office_home/", and a fork may rename it."""
     constants = getattr(getattr(vars(cls).get("__init__"), "__code__", None), "co_consts", ())
     named = [text.rstrip("/") for text in constants if isinstance(text, str) and text.endswith("/")]
+    is_tree = any(ancestor.__name__ == "MultipleEnvironmentImageFolder" for ancestor in cls.__mro__)
+    return named[0] if is_tree and len(named) == 1 else None
+
+
+def check_files(name: str, cls: type, data_dir: str | None, output_dir: str | None) -> None:
+    lineage, tree = {ancestor.__name__ for ancestor in cls.__mro__}, tree_folder(cls)
     if "MultipleEnvironmentMNIST" in lineage:
         needed = [f"MNIST/raw/{file}" for file in MNIST_FILES]
         layout = f"MNIST/raw/{{{','.join(MNIST_FILES)}}}, unpacked"
     elif name in WILDS_FOLDERS:
         needed, layout = [WILDS_FOLDERS[name][0]], "/".join(WILDS_FOLDERS[name])
-    elif "MultipleEnvironmentImageFolder" in lineage and len(named) == 1:
-        needed, layout = named, f"{named[0]}/<domain>/<class>/<image>"
+    elif tree:
+        needed, layout = [tree], f"{tree}/<domain>/<class>/<image>"
     elif "SpawriousBenchmark" in lineage:
         needed, layout = ["0"], "{0,1}/<location>/<class>/<image>"
     else:
@@ -42,8 +47,8 @@ def check_files(name: str, cls: type, data_dir: str | None, output_dir: str | No
             f"{name} is not in --data_dir ({data_dir or 'not given'}). Expected {data_dir or 'DATA_DIR'}/{layout}. "
             "DomainBed's scripts/download.py fetches its datasets."
         )
-    if needed is named:
-        _check_tree(name, cls, Path(data_dir, named[0]), output_dir)
+    if tree:
+        _check_tree(name, cls, Path(data_dir, tree), output_dir)
 
 
 def _check_tree(name: str, cls: Any, root: Path, output_dir: str | None) -> None:

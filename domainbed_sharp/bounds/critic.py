@@ -1,0 +1,123 @@
+"""The critic of `disagreement`: a second labelling, which agrees with the model where the target is like the source.
+
+Much of a shift only moves and rescales all features alike, so each domain is first brought to the source's centre and
+spread. The critic disputes an example if that alone changes its class. It also finds the examples that still look
+foreign, and gives those a label at random. It weighs five numbers whatever the number of classes, so it cannot overfit.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+NEIGHBOURS = 2000  # of each domain, at most, among which an example's nearest is sought
+FIT_ROWS = 2000  # of each domain, at most
+THRESHOLD = 0.2  # on the log odds of the target; above 0, so that without a shift next to nothing is foreign
+MANY_CLASSES = 100  # at which half of the discount applies
+CHUNK = 1024  # examples
+
+
+class Outputs(NamedTuple):
+    logits: NDArray
+    features: NDArray | None
+
+    def take(self, rows: NDArray | slice) -> "Outputs":
+        return Outputs(self.logits[rows], None if self.features is None else self.features[rows])
+
+
+class Domain:
+    """A domain as its reference examples show it."""
+
+    def __init__(self, reference: Outputs, source: "Domain | None" = None) -> None:
+        logits = _centred(reference.logits)
+        self._mean, self._spread = logits.mean(0), float(logits.std(0).mean()) or 1.0
+        self._centre = None if reference.features is None else reference.features.mean(0)
+        self._source = source or self
+        logits, self.points = self.aligned(reference.take(slice(NEIGHBOURS)))
+        self.classes = logits.argmax(1)
+
+    def aligned(self, outputs: Outputs) -> tuple[NDArray, NDArray]:
+        """The logits at the source's centre and spread, and the features as directions from this domain's centre."""
+        scaled = (_centred(outputs.logits) - self._mean) / self._spread
+        logits = scaled * self._source._spread + self._source._mean if self._source is not self else outputs.logits
+        if outputs.features is None:  # with a constant, since two logits have only two directions
+            return logits, _unit(np.column_stack([scaled, np.ones(len(scaled))]))
+        return logits, _unit(outputs.features - self._centre)
+
+
+class Critic:
+    """Half of each sample is that domain's reference, and the other half teaches it what looks foreign."""
+
+    def __init__(self, source: Outputs, target: Outputs) -> None:
+        from sklearn.linear_model import LogisticRegression
+
+        halves = [max(1, len(each.logits) // 2) for each in (source, target)]
+        self.source = Domain(source.take(slice(halves[0])))
+        self.target = Domain(target.take(slice(halves[1])), self.source)
+        n_classes, self._with_features = source.logits.shape[1], source.features is not None
+        self._centres = _unit(np.eye(n_classes, dtype=np.float32)[self.source.classes].T @ self.source.points)
+        traits = [
+            self._traits(each.take(slice(-min(half, FIT_ROWS), None)), domain)[0]
+            for each, half, domain in zip((source, target), halves, (self.source, self.target), strict=True)
+        ]
+        self._offset, self._scale = traits[0].mean(0), traits[0].std(0) + 1e-3
+        self._judge = LogisticRegression(class_weight="balanced", solver="newton-cholesky").fit(
+            (np.vstack(traits) - self._offset) / self._scale, np.repeat([0, 1], list(map(len, traits)))
+        )
+        # A label at random is the model's own in one of C cases. Logits alone show too little to allow for that.
+        chance = 1 / n_classes if self._with_features else 0
+        # Only the part of the target that is like the source has the source's false alarms. Discounting the rest
+        # matters with many classes, where each has few neighbours and false alarms are common.
+        familiar = [1 - self._foreign(each).mean() for each in traits]
+        moved = max(0, 1 - familiar[1] / familiar[0]) if familiar[0] else 0
+        discount = moved * n_classes / (n_classes + MANY_CLASSES)
+        self._dissent = {self.source: (1 - chance) * (1 - discount), self.target: 1 - chance}
+        self._coins = np.random.default_rng(0)
+
+    def _foreign(self, traits: NDArray) -> NDArray:
+        return self._judge.decision_function((traits - self._offset) / self._scale) > THRESHOLD
+
+    def disputes(self, outputs: Outputs, domain: Domain) -> NDArray:
+        traits, classes = self._traits(outputs, domain)
+        relabelled = self._foreign(traits) & (self._coins.random(len(traits)) < self._dissent[domain])
+        return relabelled | (classes != outputs.logits.argmax(1))
+
+    def _traits(self, outputs: Outputs, domain: Domain) -> tuple[NDArray, NDArray]:
+        """How typical each example is of its class, and that class, both after aligning."""
+        parts = [
+            self._of_chunk(outputs.take(slice(i, i + CHUNK)), domain) for i in range(0, len(outputs.logits), CHUNK)
+        ]
+        return np.vstack([traits for traits, _ in parts]), np.concatenate([classes for _, classes in parts])
+
+    def _of_chunk(self, outputs: Outputs, domain: Domain) -> tuple[NDArray, NDArray]:
+        logits, points = domain.aligned(outputs)
+        classes, cosines = logits.argmax(1), points @ self.source.points.T
+        same, other = nearest(cosines, classes, self.source.classes)
+        # As many neighbours in both domains, or the one with more would seem denser.
+        count = min(len(self.source.points), len(self.target.points))
+        at_home = cosines[:, :count] if domain is self.source else points @ domain.points[:count].T
+        own_same, own_other = nearest(at_home, classes, domain.classes[:count])
+        typical = np.einsum("ij,ij->i", points, self._centres[classes])
+        traits = [self._lead(logits), same, other, own_same - own_other, typical]
+        # Logits alone show so little of a shift that none of it may be aligned away.
+        return np.column_stack(traits + [self._lead(outputs.logits)] * (not self._with_features)), classes
+
+    def _lead(self, logits: NDArray) -> NDArray:
+        second, first = np.partition(logits, -2, axis=1)[:, -2:].T
+        return np.log((first - second) / self.source._spread + 0.02)
+
+
+def nearest(cosines: NDArray, classes: NDArray, neighbours: NDArray) -> tuple[NDArray, NDArray]:
+    """The log distance to the nearest neighbour of each example's own class, and of any other. At most it is ln 2."""
+    same = classes[:, None] == neighbours
+    best = (cosines.max(1, where=among, initial=-1) for among in (same, ~same))
+    first, second = (np.log(2 * (1 - each).clip(1e-6)) / 2 for each in best)
+    return first, second
+
+
+def _centred(logits: NDArray) -> NDArray:
+    return logits - logits.mean(1, keepdims=True)
+
+
+def _unit(rows: NDArray) -> NDArray:
+    return (rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30)).astype(np.float32)

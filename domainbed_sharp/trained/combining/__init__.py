@@ -1,0 +1,1 @@
+"""`dbsharp combine`: ensembles and soups of the runs of a sweep, written as run folders."""

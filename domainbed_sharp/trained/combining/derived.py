@@ -1,0 +1,118 @@
+"""Making the run folder of one ensemble or soup."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from domainbed_sharp.data.fingerprints import data_print
+from domainbed_sharp.errors import RunFailed, UserError
+from domainbed_sharp.hook.evaluation import Evaluation
+from domainbed_sharp.hook.hook import final_rows, store, store_predicted
+from domainbed_sharp.hook.run import Run
+from domainbed_sharp.records import files
+from domainbed_sharp.records.description import Combination, Stage
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.settings import HookSettings
+from domainbed_sharp.results.run_data import RunData
+from domainbed_sharp.state.weights import copy_state, write_model_file
+from domainbed_sharp.trained.combining.groups import Group, leak
+from domainbed_sharp.trained.combining.members import member_of, usable
+from domainbed_sharp.trained.combining.soups import Soup
+from domainbed_sharp.trained.measuring import check_against
+from domainbed_sharp.trained.model import MEMBERS, load_model
+from domainbed_sharp.trained.run import TrainedRun
+
+
+def derive(group: Group, method: str, folder: RunFolder, data_dir: str | None, device: str, bn_batches: int) -> None:
+    """Fill the empty `folder`, up to but without `done`."""
+    runs, warnings = usable(group.runs)
+    if not runs:
+        raise RunFailed("Each of its runs diverged, or kept no weights.")
+    (first, leader), *others = runs.items()
+    trained = TrainedRun(RunFolder(leader.path), data_dir, device, weights=first)
+    step = max(int(run.steps[-1]) for run in group.runs)
+    args = trained.args | {
+        "hparams_seed": 0,
+        "output_dir": "",
+        "hparams": json.dumps(group.typed) if group.typed else None,
+    }
+    settings = leader.description.hook or HookSettings()
+    with trained.evaluating(settings, step + 1) as run:
+        _check_data(group, trained, run, leader)
+        paths = tqdm([path for path, _ in others], "members", unit="run", leave=False, disable=None)
+        soup = None if method == "ensemble" else Soup(run, trained.catalogue, bn_batches)
+        used = [first, *((soup.uniform if method == "soup" else soup.greedy)(paths) if soup else paths)]
+        saved = replace(run, args=args).model_file(copy_state(run.algorithm) if soup else {})
+        write_model_file(folder.model, saved | ({} if soup else {MEMBERS: _linked(used, folder.path)}))
+    del saved, soup, run
+    paths_used = {runs[path].path for path in used}
+    members = tuple(replace(member_of(each), used=each.path in paths_used) for each in group.runs)
+    trained.combined = Combination(method, members)
+    if method == "ensemble":
+        trained.model = None  # so that its weights are gone before the members' are read
+        trained.model = load_model(folder.model)
+    _evaluate(trained, settings, step, folder, group, args)
+    folder.advance(
+        Stage.COMPLETE,
+        engine=trained.catalogue.name,
+        fast=trained.execution.fast,
+        execution=trained.execution,
+        revisions=leader.description.revisions,
+        hook=settings,
+        combined=trained.combined,
+        **trained.data_fields(),
+        **trained.catalogue.provenance(),
+    )
+    for warning in warnings:
+        folder.keep_warning(warning)
+
+
+def _check_data(group: Group, trained: TrainedRun, run: Run, leader: RunData) -> None:
+    """Runs of plain DomainBed have no fingerprint of their data, so here it is built again and compared."""
+    if not leader.description.data:
+        record = trained.records[member_of(leader).step]
+        check_against(record, run, partial(trained.pass_over, Evaluation(run), run, record["step"]), targets_only=True)
+    own = group.seeds[group.runs.index(leader)].data
+    other = next((seeds.data for seeds in group.seeds if seeds.data != own), None)
+    unknown = other is not None and not all(each.description.data for each in group.runs)
+    if unknown and data_print(trained.dataset_dealt_by(other)) != data_print(trained.dataset):
+        raise UserError(leak(group))
+
+
+def _linked(paths: list[Path], folder: Path) -> list[str]:
+    """A hard link takes no room, and the ensemble stays whole when it is copied or its members are deleted."""
+    names = [f"member{index}.pkl" for index in range(len(paths))]
+    for path, name in zip(paths, names, strict=True):
+        try:
+            os.link(path.resolve(), folder / name)
+        except OSError:
+            shutil.copyfile(path, folder / name)
+    return names
+
+
+def _evaluate(
+    trained: TrainedRun, settings: HookSettings, step: int, folder: RunFolder, group: Group, args: dict[str, Any]
+) -> None:
+    failures: list[str] = []
+    with trained.evaluating(settings, step + 1) as run:
+        evaluation = Evaluation(run)
+        for key in tqdm(run.splits, "evaluating", unit="split", leave=False, disable=None):
+            trained.pass_over(evaluation, run, step, key, n_earlier=0)
+        store(folder, [final_rows(run, evaluation, step, 1, failures)])
+        store_predicted(folder, evaluation.predicted())
+    if failure := evaluation.failure or "; ".join(failures):
+        raise RunFailed(failure)
+    assert trained.combined
+    # Under a name of its own, so that DomainBed's scripts do not take it for one of the draws either.
+    name = f"{args['algorithm']} [{trained.combined.label}]"
+    record = {run.record_key(key): accuracy for key, accuracy in evaluation.accuracies.items()}
+    record |= {"step": step, "step_time": sum(each.seconds for each in group.runs) / (step + 1)}
+    files.write_bytes(
+        folder.results, files.encode_rows([{"args": args | {"algorithm": name}, "hparams": group.hparams} | record])
+    )

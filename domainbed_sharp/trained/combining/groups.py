@@ -1,0 +1,110 @@
+"""Which runs of a sweep may be combined: those of one row, target and trial, which saw the same data."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.job import seeds_of
+from domainbed_sharp.results.facts import text
+from domainbed_sharp.results.labels import NETWORK, LabelledRow
+from domainbed_sharp.results.run_data import RunData
+
+SHARE = "Launch the sweep with --shared_start random, or with --shared_start probe for a pretrained network."
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    runs: list[RunData]
+    typed: dict[str, Any]  # the --hparams, and the resolved ones, that are the same for the whole row
+    hparams: dict[str, Any]
+
+    def __str__(self) -> str:
+        run = self.runs[0]
+        targets = "+".join(run.environments[env] for env in run.slot.test_envs)
+        return f"{self.label} on {run.slot.dataset} {targets}, trial {run.slot.trial_seed}"
+
+    @property
+    def seeds(self) -> list[Any]:
+        return [seeds_of(train_args(run), run.description.executed) for run in self.runs]
+
+    @property
+    def saw_other_data(self) -> bool:
+        return len({run.description.data for run in self.runs} - {None}) > 1
+
+    @property
+    def shares_its_start(self) -> bool:
+        starts = {run.description.start for run in self.runs}
+        return len({seeds.weights for seeds in self.seeds} if None in starts else starts) == 1
+
+
+def train_args(run: RunData) -> dict[str, Any]:
+    slot = run.slot
+    return run.args | {name: getattr(slot, name) for name in slot.__struct_fields__} | {"seed": run.seed}
+
+
+def groups_of(rows: list[LabelledRow], algorithms: list[str] | None) -> Iterator[Group]:
+    """Where each row of an algorithm has one draw, as in a compared grid, the points of the grid are combined."""
+    rows = [each for each in rows if not each.row.runs[0].description.combined]
+    known = dict.fromkeys(name for each in rows for name in (each.row.algorithm, each.label))
+    for name in algorithms or ():
+        if name not in known:
+            raise UserError(unknown("algorithm of this sweep,", name, known))
+    families: dict[tuple, list[LabelledRow]] = defaultdict(list)
+    for each in rows:
+        if not algorithms or {each.label, each.row.algorithm} & set(algorithms):
+            network = [each.row.facts.get((name, "default")) for name in NETWORK]
+            families[each.row.dataset, each.family, repr(network)].append(each)
+    for family in families.values():
+        if all(len({run.slot.hparams_seed for run in each.row.runs}) == 1 for each in family):
+            yield from _by_target_and_trial(family[0].family, family)
+        else:
+            yield from (group for each in family for group in _by_target_and_trial(each.label, [each]))
+
+
+def _by_target_and_trial(label: str, rows: list[LabelledRow]) -> Iterator[Group]:
+    runs = [
+        run for each in rows for run in each.row.runs if len(run.slot.test_envs) == 1 or each.row.source is not None
+    ]
+    places: dict[tuple, list[RunData]] = defaultdict(list)
+    for run in runs:
+        places[run.slot.trial_seed, run.slot.test_envs].append(run)
+    typed, hparams = _common([run.typed for run in runs]), _common([run.hparams for run in runs])
+    for _, own in sorted(places.items()):
+        yield Group(label, sorted(own, key=lambda run: (run.slot.hparams_seed, text(run.typed))), typed, hparams)
+
+
+def _common(tables: list[dict[str, Any]]) -> dict[str, Any]:
+    return {k: v for first in tables[:1] for k, v in first.items() if all(table.get(k) == v for table in tables)}
+
+
+def weights_of(run: RunData) -> tuple[Path, int] | None:
+    """The file and the step of a run's `iid` checkpoint; or of its last, where that is all that it kept."""
+    folder, best = RunFolder(run.path), int(run.steps[run.validation.argmax()])
+    kept = [(folder.path / f"model_step{best}.pkl", best), (folder.model, int(run.steps[-1]))]
+    if run.description.job and run.description.selected_step is not None:  # in a plain run that file is a fork's own
+        kept.insert(0, (folder.best_model, run.description.selected_step))
+    return next(((path, step) for path, step in kept if path.exists()), None)
+
+
+def leak(group: Group) -> str:
+    return (
+        f"The runs of {group} were each dealt other examples by their --seed, as on DomainBed's MNIST sets. So one "
+        f"has trained on what validates and tests another. {SHARE}"
+    )
+
+
+def problems(groups: list[Group], method: str) -> Iterator[str]:
+    """The first group of each row that cannot be combined."""
+    found: dict[str, str] = {}
+    for group in groups:
+        if method != "ensemble" and not group.shares_its_start:
+            cause = f"The runs of {group} do not share their initial weights, so their mean is no model. {SHARE}"
+            found.setdefault(group.label, cause)
+        elif group.saw_other_data:
+            found.setdefault(group.label, leak(group))
+    yield from found.values()

@@ -1,0 +1,63 @@
+"""`dbsharp certify`: exact upper limits on the error, from a labelled random sample."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from domainbed_sharp.bounds.bound import check_delta
+from domainbed_sharp.bounds.concentration import clopper_pearson, hypergeometric_limit
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.warnings import listed
+from domainbed_sharp.trained.new_domain.sample import RECORD, SHEET, read_sample
+from domainbed_sharp.trained.new_domain.sheet import read_labels
+
+
+@dataclass(frozen=True)
+class Certificate:
+    value: float  # for the domain that the pictures come from
+    folder_value: float
+    n: int
+    errors: int
+    blank: int
+    missing: int
+    population: int
+    delta: float
+    run: str
+    images: str
+    sentence: str
+    notes: list[str]
+
+
+def rounded_up(limit: float) -> str:
+    """
+    >>> rounded_up(0.12301), rounded_up(0.123)
+    ('12.4%', '12.3%')
+    """
+    return f"{math.ceil(1000 * limit - 1e-9) / 10:.1f}%"
+
+
+def certify(folder: Path, delta: float | None) -> Certificate:
+    if (sample := read_sample(folder)) is None:
+        raise UserError(
+            f"{folder} has no record of a sample (the hidden file {RECORD}). Give the --output_dir of "
+            "`dbsharp predict --to_label 75`."
+        )
+    check_delta(delta := sample.delta if delta is None else delta)
+    labels = read_labels(folder / SHEET, sample)
+    n, population = len(sample.answers), sample.population
+    errors = sum(labels.get(path) != sample.classes[answer] for path, answer in sample.answers.items())
+    blank, missing = [path for path, label in labels.items() if label is None], sorted(sample.answers.keys() - labels)
+    notes = [
+        f"{what} count as errors ({len(paths)}): {listed(sorted(paths))}. Label them to tighten the certificate."
+        for what, paths in (("Blank labels", blank), ("Rows that were deleted or renamed", missing))
+        if paths
+    ]
+    value, most = clopper_pearson(errors, n, delta), hypergeometric_limit(errors, n, population, delta)
+    sentence = (
+        f"With {errors} error{'s' * (errors != 1)} in {n} random pictures, and with {100 * (1 - delta):g}% "
+        f"confidence in each figure, the model's error is at most {rounded_up(value)} on the domain that the "
+        f"folder was sampled from, and at most {rounded_up(most / population)} on this folder ({most:,} of "
+        f"{population:,} pictures)."
+    )
+    counts = n, errors, len(blank), len(missing), population
+    return Certificate(value, most / population, *counts, delta, sample.run, sample.images, sentence, notes)

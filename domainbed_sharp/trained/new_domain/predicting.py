@@ -1,0 +1,132 @@
+"""`dbsharp predict`."""
+
+import shlex
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from domainbed_sharp.bounds.bound import check_delta
+from domainbed_sharp.catalogues.catalogue import default_device
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records import files, locks
+from domainbed_sharp.records.cache import digest
+from domainbed_sharp.records.schema import FORMAT
+from domainbed_sharp.records.warnings import listed
+from domainbed_sharp.results.formats import inert
+from domainbed_sharp.trained.new_domain import sample as samples
+from domainbed_sharp.trained.new_domain.error import error_rows, error_sentences
+from domainbed_sharp.trained.new_domain.pictures import Listing, Predictions, predict_pictures
+from domainbed_sharp.trained.new_domain.sample import SHEET, Sample, as_sheet, shown_path
+from domainbed_sharp.trained.run import open_step
+
+TABLE, SUMMARY = "predictions.csv", "error.json"
+
+
+@dataclass(frozen=True)
+class Request:
+    run: Path
+    images: Path
+    output_dir: Path
+    to_label: int | None
+    step: str
+    data_dir: str | None
+    delta: float
+    seed: int
+
+
+def predict_folder(request: Request) -> list[str]:
+    """Write the files, and return what there is to say of them."""
+    check_delta(request.delta)
+    listing, output = Listing.of(request.images), request.output_dir
+    trained = open_step(request.run, request.step, request.data_dir, default_device())
+    if request.data_dir and trained.missing_data:
+        raise UserError(trained.missing_data)
+    notes = list(filter(None, [trained.preprocessing.assumed]))
+    named = trained.description.classes or not trained.missing_data
+    classes = trained.classes if named else list(map(str, range(trained.n_classes)))
+    if not named:
+        notes.append("The classes' names went with the source data, so they are numbered in the order of its folders.")
+    with locks.holding(output / ".lock"):
+        stamp = digest([request.seed, listing.names])
+        _check_replaceable(request, stamp)
+        found = predict_pictures(trained, listing, request.seed)
+        rows = error_rows(trained, found.readout, request.delta)
+        earlier = _check_replaceable(request, stamp)  # again, since someone may have typed meanwhile
+        sampling = _draw(request, stamp, found, classes, earlier)
+        sentences = [
+            _counts(found, classes, f"{trained.name} at step {trained.step}"),
+            *_left_out(listing, found),
+            *notes,
+        ]
+        sentences += [*error_sentences(rows), *map(str, trained.description.warnings), sampling]
+        lines = zip(found.names, found.classes, found.confidences, strict=True)
+        cells = [(shown_path(name), inert(classes[label]), f"{value:.6f}") for name, label, value in sorted(lines)]
+        table = as_sheet([("path", "class", "confidence"), *cells])
+        summary = {
+            "format": FORMAT,
+            "run": str(request.run),
+            "step": trained.step,
+            "images": str(request.images),
+            "n": len(found.names),
+            "classes": classes,
+            "summary": sentences,
+            "bounds": rows,
+            "unreadable": [{"path": shown_path(name), "reason": why} for name, why in sorted(found.unreadable.items())],
+            "skipped": list(map(shown_path, listing.skipped)),
+            "checksum": zlib.crc32(table),
+        }
+        (output / TABLE).unlink(missing_ok=True)  # so that a kill leaves none that would be taken for edited
+        files.write_json(output / SUMMARY, summary)
+        files.write_bytes(output / TABLE, table)
+    return [*sentences, f"Wrote {output / TABLE} and {SUMMARY}."]
+
+
+def _check_replaceable(request: Request, stamp: str) -> Sample | None:
+    """The sample that is there, if it stays."""
+    output = request.output_dir
+    written = files.read_json(output / SUMMARY).get("checksum") if (output / SUMMARY).exists() else None
+    if samples.was_edited(output / TABLE, written):
+        raise samples.refuse_to_replace(output / TABLE, "predicting again would replace it")
+    earlier = samples.read_sample(output)
+    if earlier and earlier.listing == stamp and request.to_label in (None, earlier.asked):
+        return earlier
+    if (earlier or request.to_label) and samples.was_edited(output / SHEET, earlier.sheet if earlier else None):
+        raise samples.refuse_to_replace(output / SHEET, "other pictures, --seed or --to_label need another sample")
+    return None
+
+
+def _draw(request: Request, stamp: str, found: Predictions, classes: list[str], earlier: Sample | None) -> str:
+    output, old = request.output_dir, samples.read_sample(request.output_dir)
+    if not (size := request.to_label or (old and old.asked)):
+        return "For a guarantee that assumes nothing, add --to_label 75 and label those pictures."
+    answers = dict(zip(map(shown_path, found.names[:size]), found.classes, strict=False))
+    sheet = as_sheet([("path", "label"), *((path, "") for path in answers)])
+    edited = earlier is not None and samples.was_edited(output / SHEET, earlier.sheet)
+    if earlier and edited and earlier.answers.keys() != answers.keys():
+        raise samples.refuse_to_replace(output / SHEET, "other pictures can be read now, which changes the sample")
+    about = str(request.run), str(request.images), stamp, len(found.names), size, request.delta
+    samples.write_sample(
+        output, Sample(FORMAT, *about, tuple(classes), answers, zlib.crc32(sheet)), None if edited else sheet
+    )
+    command = shlex.join(["dbsharp", "certify", "--input_dir", str(output)])
+    if edited:
+        return f"{output / SHEET} keeps its sample and its labels. For the certificate, run: {command}"
+    return (
+        f"{output / SHEET} lists {len(answers)} of the pictures, drawn at random. Type each one's class, as "
+        f"classes.txt spells it, without looking at the predictions. Then run: {command}"
+    )
+
+
+def _counts(found: Predictions, classes: list[str], model: str) -> str:
+    shares = (f"{classes[label]} ({n / len(found.classes):.0%})" for label, n in Counter(found.classes).most_common())
+    return f"{model} classified {len(found.classes):,} pictures as {listed(shares)}."
+
+
+def _left_out(listing: Listing, found: Predictions) -> list[str]:
+    kinds = {"could not be read": sorted(found.unreadable), "have no extension of a picture": listing.skipped}
+    return [
+        f"Files that {why} are left out ({len(names)}, all in {SUMMARY}): {listed(map(shown_path, names))}."
+        for why, names in kinds.items()
+        if names
+    ]

@@ -1,0 +1,70 @@
+"""The random sample that a user labels: to_label.csv, which shows no answer, and the hidden record of it."""
+
+import csv
+import io
+import unicodedata
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records import files
+from domainbed_sharp.records.schema import Count, Index, Version, read_versioned
+
+SHEET, RECORD = "to_label.csv", ".sample.json"
+
+
+@dataclass(frozen=True)
+class Sample:
+    format: Version
+    run: str
+    images: str
+    listing: str  # a fingerprint of the folder's names, and of the seed
+    population: Count  # the pictures that could be read
+    asked: Count
+    delta: float
+    classes: tuple[str, ...]
+    answers: dict[str, Index]  # the model's class for each path
+    sheet: int  # the checksum of to_label.csv while it is empty
+
+
+def read_sample(folder: Path) -> Sample | None:
+    return read_versioned(folder / RECORD, Sample) if (folder / RECORD).exists() else None
+
+
+def shown_path(name: str) -> str:
+    r"""A picture's path as a cell. "./" leads to the same file, and keeps a spreadsheet from computing or trimming it.
+
+    >>> [shown_path(name) for name in ("cat/1.png", "=1+1.png", " a.png", "a\nb.png")]
+    ['cat/1.png', './=1+1.png', './ a.png', 'a\\nb.png']
+    """
+    if not name.isprintable():
+        hidden = ("Cc", "Cs", "Zl", "Zp")  # control characters, bytes that are no text, and line breaks
+        name = "".join(ascii(c)[1:-1].replace(r"\udc", r"\x") if unicodedata.category(c) in hidden else c for c in name)
+    return name if name[0].isalnum() else f"./{name}"
+
+
+def as_sheet(rows: list[tuple]) -> bytes:
+    """Excel takes a file for UTF-8 only with a byte order mark, and in many countries it also splits at semicolons."""
+    out = io.StringIO()
+    writers = [csv.writer(out, lineterminator="\n", quoting=how) for how in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)]
+    for row in rows:
+        writers[";" in repr(row)].writerow(row)
+    return out.getvalue().encode("utf-8" if out.getvalue().isascii() else "utf-8-sig", "backslashreplace")
+
+
+def was_edited(path: Path, checksum: int | None) -> bool:
+    return path.exists() and zlib.crc32(path.read_bytes()) != checksum
+
+
+def refuse_to_replace(path: Path, why: str) -> UserError:
+    return UserError(
+        f"{path} may hold labels that someone has typed, and {why}. Move it, or choose another --output_dir."
+    )
+
+
+def write_sample(folder: Path, sample: Sample, sheet: bytes | None) -> None:
+    files.write_json(folder / RECORD, sample)
+    files.write_bytes(folder / "classes.txt", "".join(f"{name}\n" for name in sample.classes).encode(errors="replace"))
+    if sheet:
+        files.write_bytes(folder / SHEET, sheet)

@@ -1,0 +1,245 @@
+"""`predict` and `certify`."""
+
+import csv
+import io
+import json
+import math
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import stats
+from support import TINY, few_photographs, fork_with, image_tree, python
+
+from domainbed_sharp import open_run
+from domainbed_sharp.bounds.concentration import clopper_pearson, hypergeometric_limit
+from domainbed_sharp.scripts.main import run
+
+CLASSES = ("007", "=cat", "Hot_dog", "Žaba")
+NAMES = ["=1+1.png", "-2.png", "@a.png", " b.png", "c;=d.png", 'e,"f".png', "g\nh.png", "é/Ž.png", "I.png", "i.png"]
+NAMES += [os.fsdecode(b"\xe9.png"), *(f"deep/er/{number}.JPG" for number in range(9))]
+SMALL = ["--hparams", '{"backbone": "cnn", "image_size": 12, "batch_size": 4}', "--steps", 3, "--bounds"]
+
+
+def table(path):
+    return list(csv.DictReader(io.StringIO(path.read_text("utf-8-sig"))))
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A run on a user's own folders, new pictures with awkward names, and what `predict` made of them."""
+    root = tmp_path_factory.mktemp("new_domain")
+    image_tree(root / "data", classes=CLASSES, count=5)
+    rng = np.random.default_rng(1)
+    for name in NAMES:
+        (root / "new" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(9, 14, 3), dtype=np.uint8)).save(root / "new" / name)
+    (root / "new/broken.png").write_text("no picture")
+    (root / "new/notes.txt").touch()
+    train = ["train", "--engine", "standalone", "--dataset", "Folders", "--data_dir", root / "data", *SMALL]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DBSHARP_CACHE", str(root / "cache"))
+        for words in ([*train, "--output_dir", root / "run"], [*predicting(root, root / "out"), "--to_label", 15]):
+            assert run(list(map(str, words))) == 0
+    return root
+
+
+def predicting(root, output):
+    return ["predict", "--run", root / "run", "--images", root / "new", "--output_dir", output]
+
+
+@pytest.fixture
+def out(home, tmp_path):
+    return shutil.copytree(home / "out", tmp_path / "out")
+
+
+def test_predictions_are_the_models_and_every_file_is_accounted_for(home):
+    found, opened = table(home / "out/predictions.csv"), open_run(home / "run")
+    assert len(found) == len(NAMES) and not any(row[k][0] in "=+-@ " for row in found for k in ("path", "class"))
+    reachable = [row for row in found if "\\" not in row["path"]]
+    confidences, classes = opened.predict([home / "new" / row["path"] for row in reachable]).softmax(1).max(1)
+    assert [row["class"].lstrip("'") for row in reachable] == [CLASSES[index] for index in classes]
+    assert [float(row["confidence"]) for row in reachable] == pytest.approx(confidences.tolist(), abs=1e-5)
+    summary = json.loads((home / "out/error.json").read_text())
+    assert [each["path"] for each in summary["unreadable"]] == ["broken.png"] and summary["skipped"] == ["notes.txt"]
+    values = {row["bound"]: row for row in summary["bounds"]}
+    assert all(row["value"] is not None and row["observed"] is None for row in values.values())
+    assert "binomial" not in values and values["atc"]["terms"]["n_target"] == len(NAMES)
+    assert values["disagreement"]["terms"]["candidates"] == 2
+    assert {row["label"] for row in table(home / "out/to_label.csv")} == {""}
+
+
+def test_it_predicts_the_same_once_the_source_data_is_gone(home, dbsharp, tmp_path):
+    (home / "data").rename(home / "moved")
+    try:
+        printed = dbsharp(*predicting(home, tmp_path)).out
+        assert "cannot give" in printed and "disagreement" in printed and "--data_dir" in printed
+        assert table(tmp_path / "predictions.csv") == table(home / "out/predictions.csv")
+        assert "estimated at" in dbsharp(*predicting(home, tmp_path), "--data_dir", home / "moved").out
+    finally:
+        (home / "moved").rename(home / "data")
+
+
+def test_a_forks_own_transform_outlives_its_data(checkout, test_data, tmp_path):
+    few_photographs(test_data, tmp_path / "data")
+    env = fork_with(checkout, tmp_path / "fork", datasets="\ntransforms.Normalize.forward = lambda _, x: -3 * x\n")
+    source = tmp_path / "fork/domainbed/datasets.py"
+    source.write_text(source.read_text().replace("transforms.Resize((224,224)),", "transforms.CenterCrop(224),"))
+    code = """
+import shutil, sys, torch
+from domainbed_sharp import open_run
+from domainbed_sharp.scripts.main import run
+assert run(sys.argv[2:]) == 0
+(x, _), picture = open_run("run").dataset[0][0], open_run("run").dataset[0].samples[0][0]
+picture = shutil.copy(picture, sys.argv[1])
+shutil.rmtree("data")
+print(torch.equal(open_run("run").predict([picture]), open_run("run").predict(x[None])))
+"""
+    train = ["train", "--dataset", "PACS", "--data_dir", "data", "--fast", *SMALL, "--output_dir", "run"]
+    assert python("-c", code, tmp_path, *train, cwd=tmp_path, env=env).stdout.endswith("True\n")
+
+
+def test_a_soup_and_an_ensemble_of_digits_take_pictures(dbsharp, tmp_path):
+    for number in range(2):
+        flags = ["--hparams_seed", number, "--bounds", "--output_dir", tmp_path / "sweep" / str(number)]
+        dbsharp("train", *TINY, *flags)
+    dbsharp("combine", "--input_dir", tmp_path / "sweep", "--method", "soup", "ensemble")
+    x = torch.stack([open_run(tmp_path / "sweep/0").dataset[0][index][0] for index in range(9)])
+    for index, digit in enumerate(x):
+        Image.fromarray((255 * digit[0]).round().byte().numpy()).save(tmp_path / f"{index}.png")
+    for folder in (tmp_path / "sweep").glob("*_*"):
+        dbsharp("predict", "--run", folder, "--images", tmp_path, "--output_dir", tmp_path / folder.name)
+        found = [float(row["confidence"]) for row in table(tmp_path / folder.name / "predictions.csv")]
+        assert found == pytest.approx(open_run(folder).predict(x).softmax(1).amax(1).tolist(), abs=1e-5)
+        bound = next(
+            r
+            for r in json.loads((tmp_path / folder.name / "error.json").read_text())["bounds"]
+            if r["bound"] == "disagreement"
+        )
+        assert bound["terms"]["candidates"] == 16
+    assert (
+        "is a sweep"
+        in dbsharp("predict", "--run", tmp_path / "sweep", "--images", tmp_path, "--output_dir", tmp_path, status=2).err
+    )
+
+
+def labelled(out, wrong=2):
+    """The sampled paths with the model's own answers, but for the first few."""
+    answers = {row["path"]: row["class"].lstrip("'") for row in table(out / "predictions.csv")}
+    paths = [row["path"] for row in table(out / "to_label.csv")]
+    return [[path, CLASSES[CLASSES.index(answers[path]) - (index < wrong)]] for index, path in enumerate(paths)]
+
+
+def save(out, lines, encoding="utf-8", header=("path", "label"), **dialect):
+    with (out / "to_label.csv").open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, **dialect).writerows([header, *lines])
+
+
+def certified(dbsharp, out):
+    return json.loads(dbsharp("certify", "--input_dir", out, "--format", "json").out)
+
+
+def unsplit(path):
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow([path, ""])
+    return line.getvalue()
+
+
+SAVED = {
+    "plain": lambda lines: {"lines": lines},
+    "semicolons and a mark": lambda lines: {"lines": lines, "encoding": "utf-8-sig", "delimiter": ";"},
+    "UTF-16 with tabs": lambda lines: {"lines": lines, "encoding": "utf-16", "delimiter": "\t"},
+    "other case, stray spaces": lambda lines: {
+        "lines": [[f"{path} ", f"\u00a0{label.upper().replace('_', ' ')} "] for path, label in lines],
+        "header": ["Path ", " LABEL"],
+    },
+    "sorted, with empty rows": lambda lines: {"lines": [row for line in sorted(lines) for row in (line, ["", ""], [])]},
+    "numbers and apostrophes": lambda lines: {
+        "lines": [[p, {"007": "7", "=cat": "'=cat"}.get(c, c)] for p, c in lines]
+    },
+    "a title, and other columns": lambda lines: {
+        "lines": [["n", "label", "path", "notes"], *([n, c, p, "sure?"] for n, (p, c) in enumerate(lines))],
+        "header": ["My labels", "May"],
+    },
+    "never split at the comma": lambda lines: {
+        "lines": [[unsplit(path), label] for path, label in lines],
+        "header": ["path,label", ""],
+        "delimiter": ";",
+    },
+    "a repeated row": lambda lines: {"lines": lines + lines[:1]},
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_sheet_gives_the_same_however_it_is_saved(dbsharp, out, how):
+    save(out, **SAVED[how](labelled(out)))
+    found = certified(dbsharp, out)
+    assert (found["n"], found["errors"], found["delta"], found["notes"]) == (15, 2, 0.05, [])
+    assert found["value"] == pytest.approx(stats.beta.isf(0.05, 3, 13)) and found["folder_value"] == 4 / 20
+
+
+def test_every_awkward_name_comes_back(home, dbsharp, tmp_path):
+    dbsharp(*predicting(home, tmp_path), "--to_label", 500)
+    save(tmp_path, labelled(tmp_path, wrong=3), delimiter=";")
+    assert (certified(dbsharp, tmp_path)["folder_value"], certified(dbsharp, tmp_path)["n"]) == (3 / 20, 20)
+
+
+def test_skipping_cannot_improve_the_certificate(dbsharp, out):
+    assert certified(dbsharp, out)["value"] == 1
+    first, _, *others = labelled(out)
+    save(out, [[first[0], " "], *others])
+    found = certified(dbsharp, out)
+    assert (found["n"], found["errors"], found["blank"], found["missing"]) == (15, 2, 1, 1)
+    assert dbsharp("certify", "--input_dir", out).out.count("count as errors") == 2
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            lambda lines: [*lines[:2], [lines[2][0], "hotdgo"]],
+            "Row 4 has the label 'hotdgo', and the nearest class is 'Hot_dog'",
+        ),
+        (lambda lines: [*lines, ["easy.png", "007"]], "Row 17 labels 'easy.png', which is not in the sample"),
+        (lambda lines: [[lines[0][0], name] for name in CLASSES[:2]], "Keep one"),
+        (lambda lines: [["a", "b"]], "names none of the sampled pictures"),
+    ],
+)
+def test_mistakes_in_a_sheet_are_named(dbsharp, out, edit, message):
+    save(out, edit(labelled(out)))
+    assert message in dbsharp("certify", "--input_dir", out, status=2).err
+
+
+def test_typed_labels_are_never_overwritten(home, dbsharp, out):
+    save(out, labelled(out))
+    typed = (out / "to_label.csv").read_bytes()
+    assert "keeps its sample" in dbsharp(*predicting(home, out), "--to_label", 15).out
+    for flags in (["--to_label", 16], ["--seed", 1]):
+        assert "someone has typed" in dbsharp(*predicting(home, out), *flags, status=2).err
+    assert (out / "to_label.csv").read_bytes() == typed and certified(dbsharp, out)["errors"] == 2
+    (out / "predictions.csv").write_text("path,class,confidence,my label\n")
+    assert "someone has typed" in dbsharp(*predicting(home, out), status=2).err
+
+
+@pytest.mark.parametrize(("k", "n", "population"), [(0, 5, 12), (2, 8, 30), (7, 7, 9), (3, 10, 10)])
+def test_the_hypergeometric_limit_against_counting(k, n, population):
+    def tail(wrong):
+        return sum(math.comb(wrong, i) * math.comb(population - wrong, n - i) for i in range(k + 1)) / math.comb(
+            population, n
+        )
+
+    assert hypergeometric_limit(k, n, population, 0.05) == max(w for w in range(population + 1) if tail(w) > 0.05)
+
+
+@pytest.mark.parametrize(("rate", "population", "n"), [(0.03, 400, 75), (0.3, 100, 50), (0.6, 2000, 30)])
+def test_both_limits_cover_in_simulation(rate, population, n):
+    rng = np.random.default_rng(0)
+    folders = rng.random((4000, population)) < rate
+    seen = folders[:, :n].sum(1)
+    domain = np.array([clopper_pearson(k, n, 0.05) for k in range(n + 1)])[seen]
+    own = np.array([hypergeometric_limit(k, n, population, 0.05) for k in range(n + 1)])[seen]
+    assert (domain >= rate).mean() >= 0.945 and (own >= folders.sum(1)).mean() >= 0.945
+    assert (own / population).mean() < domain.mean()
