@@ -84,9 +84,8 @@ def show(pairs):
         cells = [f"{(part - own['error']).abs().mean():.3f} ({len(part)} pairs)" for part in parts]
         print(f"| {band} | {' | '.join(cells)} |")
     missed = pairs["disagreement"] < pairs["error"]
-    print(
-        f"\nFlagged: {pairs['flagged'].sum()} pairs, with {(missed & pairs['flagged']).sum()} of the {missed.sum()} misses."
-    )
+    flagged = pairs["flagged"]
+    print(f"\nFlagged: {flagged.sum()} pairs, with {(missed & flagged).sum()} of the {missed.sum()} misses.")
     print(f"DANN: {(~missed)[pairs['network'] == 'dann'].sum()} of {(pairs['network'] == 'dann').sum()} are covered.")
 
 

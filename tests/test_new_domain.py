@@ -178,7 +178,7 @@ def test_a_sheet_gives_the_same_however_it_is_saved(dbsharp, out, how):
     save(out, **SAVED[how](labelled(out)))
     found = certified(dbsharp, out)
     assert (found["n"], found["errors"], found["delta"], found["notes"]) == (15, 2, 0.05, [])
-    assert found["value"] == pytest.approx(stats.beta.isf(0.05, 3, 13)) and found["folder_value"] == 4 / 20
+    assert found["value"] == pytest.approx(stats.beta.isf(0.05, 3, 13)) and found["folder_value"] == 5 / 20
 
 
 def test_every_awkward_name_comes_back(home, dbsharp, tmp_path):

@@ -32,7 +32,10 @@ class WarningRecord:
         rows: dict[str, list[str]] = defaultdict(list)
         for cell in self.cells:
             rows[f"{cell.dataset} {cell.algorithm}"] += [cell.test_env] if cell.test_env else []
-        places = [f"{row} on {', '.join(envs)}" if envs else row for row, envs in rows.items()]
+        places = [
+            f"{row} on {', '.join(sorted(envs, key=lambda env: (len(env) * env.isdecimal(), env)))}" if envs else row
+            for row, envs in rows.items()
+        ]
         unnamed = [run for run in self.runs if run not in self.cause]
         count = f"{len(self.runs)} run{'s' * (len(self.runs) > 1)}"
         where = [f"Cells: {listed(places, '; ')}."] * bool(places) + [f"{count}: {listed(unnamed, most=3)}."] * bool(

@@ -47,7 +47,7 @@ def correlate(frame: pd.DataFrame, metrics: Sequence[str], *, step: str = "last"
 def flag_warnings(runs: pd.DataFrame) -> list[WarningRecord]:
     found = near_chance(runs[runs["flag"] == ""])
     for flag, what in (("diverged", "diverged"), ("collapsed", "collapsed to one class")):
-        cause = f"Runs that {what} are left out of the correlations."
+        cause = f"Runs that {what} are left out of the correlations and of their figures."
         found += about_checkpoints(flag, cause, "Narrow the search if they are many.", runs[runs["flag"] == flag])
     return found
 

@@ -1,4 +1,4 @@
-"""Figures of one dataset's runs. Sharpness is shown raw, on a logarithmic axis, with no scales aligned."""
+"""The report's two figures of detail: each environment's sharpness, and the terms of each bound."""
 
 import textwrap
 
@@ -8,25 +8,6 @@ from matplotlib.figure import Figure
 
 from domainbed_sharp.results.plotting import COLOURS, legend, literal, log_axis, panels, series, styled
 from domainbed_sharp.results.run_data import TERMS
-
-
-@styled()
-def sharpness_against_accuracy(runs: pd.DataFrame, metric: str = "relative_flatness") -> Figure:
-    """A point for each row of `runs`, and a panel for each test environment (Zou et al., Figures 3, 5, 6, 8)."""
-    runs = runs[runs[metric].notna()]
-    algorithms = list(runs["family"].unique())
-    figure, axes = panels(runs["test_env"].nunique(), height=1.3, sharex=True)
-    handles = {}
-    for ax, (_, part) in zip(axes, runs.groupby("test_env"), strict=True):
-        for name, own in part.groupby("family", sort=False):
-            style = series(algorithms.index(name))
-            (handles[str(name)],) = ax.plot(own[metric], 100 * own["accuracy"], linestyle="", alpha=0.8, **style)
-        ax.set_title(f"target {literal(part['test_env_name'].iloc[0])}")
-        log_axis(ax.xaxis, runs[metric])
-    figure.supxlabel(literal(metric), fontsize=8)
-    figure.supylabel("target accuracy (%)", fontsize=8)
-    legend(figure, handles)
-    return figure
 
 
 @styled()
@@ -73,22 +54,4 @@ def bound_terms(bounds: pd.DataFrame) -> Figure:
     ax.set_yticks(rows, [literal(name) for name in values.index])
     ax.set_xlabel("target error (vacuous from 1)")
     legend(figure, handles)
-    return figure
-
-
-@styled()
-def forest(comparison: pd.DataFrame) -> Figure:
-    """The rows of `compare` for one dataset: each difference with its 95% interval."""
-    algorithms = list(comparison["algorithm"].unique())
-    figure, axes = panels(comparison["metric"].nunique(), height=0.25 * len(algorithms) + 0.3, sharey=True)
-    for ax, (metric, part) in zip(axes, comparison.groupby("metric", sort=False), strict=True):
-        scale = 100 if metric == "accuracy" else 1
-        rows = [algorithms.index(name) for name in part["algorithm"]]
-        ax.axvline(0, color=COLOURS[-1], linewidth=0.8)
-        ax.hlines(rows, scale * part["low"], scale * part["high"], color=COLOURS[0])
-        ax.plot(scale * part["difference"], rows, linestyle="", **series(0))
-        ax.set_xlabel("accuracy (points)" if metric == "accuracy" else literal(metric))
-        ax.set_yticks(range(len(algorithms)), [textwrap.fill(literal(name), 22) for name in algorithms])
-        ax.set_ylim(len(algorithms) - 0.5, -0.5)
-    figure.suptitle(f"difference from {literal(' or '.join(comparison['baseline'].unique()))}", fontsize=8)
     return figure

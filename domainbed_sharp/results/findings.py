@@ -1,58 +1,112 @@
 """What the statistics say, in plain sentences."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 
 import pandas as pd
 
-from domainbed_sharp.results.comparison import pair_marks
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.warnings import WarningRecord, listed
+from domainbed_sharp.results.comparison import comparisons
 from domainbed_sharp.results.correlation import MIN_DRAWS
-from domainbed_sharp.results.document import Document, number
+from domainbed_sharp.results.document import number
+from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.prediction import Prediction, tau_text
 
 
-def comparison_findings(comparison: pd.DataFrame, document: Document) -> list[str]:
-    sentences = []
-    for (dataset, algorithm, baseline), rows in comparison.groupby(["dataset", "algorithm", "baseline"], sort=False):
-        parts = [
-            f"{row.metric} differs by {number(row.difference, row.metric == 'accuracy', signed=True)}"
-            f"{' points' * (row.metric == 'accuracy')} ({row.verdict})"
-            for row in rows.itertuples()
-        ]
-        trials = rows["trials"].max()
-        sentences.append(
-            f"{dataset}, {algorithm} against {baseline} over {trials} trial{'s' * int(trials > 1)}: {'; '.join(parts)}"
-            f"{pair_marks(document, next(rows.itertuples()))}."
-        )
-    return sentences
+def findings(
+    results: Results,
+    dataset: str,
+    selection: str,
+    pairs: pd.DataFrame | None,
+    prediction: Prediction | None,
+    warnings: list[WarningRecord],
+) -> list[str]:
+    """Which algorithm is best, whether that is beyond noise, whether flatness predicts accuracy, and what to mind."""
+    own = None if pairs is None else pairs[pairs["dataset"] == dataset]
+    sentences = [*_best(results, dataset, selection, own), *_flatter(own)]
+    if prediction:
+        sentences += _predictors(prediction, dataset)
+    else:
+        sentences.append("These runs have no sharpness or bounds. `dbsharp measure` adds them.")
+    return [*sentences, _cautions(results, dataset, selection, warnings)]
 
 
-def prediction_findings(prediction: Prediction) -> list[str]:
-    table = prediction.correlations
-    within = table[table["metric"].str.startswith("relative_flatness") & (table["scope"] == "within")]
-    sentences = [f"{row['dataset']}: {_flatness(row)}" for row in within.to_dict("records")]
-    if within.empty:
-        sentences.append("There are too few runs of any one algorithm to say whether flatness predicts accuracy.")
-    coverage = prediction.coverage
-    for row in coverage[(coverage["reads"] != "target_labels") & (coverage["status"] == "conditional")].itertuples():
-        sentences.append(
-            f"{row.dataset}: without target labels, {row.metric} was at or above the target error in "
-            f"{round(row.coverage * row.n)} of {row.n} runs, with a mean slack of {number(row.slack, True)} points."
+def _best(results: Results, dataset: str, selection: str, pairs: pd.DataFrame | None) -> Iterator[str]:
+    chosen = results.selected(selection).query("dataset == @dataset")
+    # On the targets that every algorithm has, or an easy target would make a winner.
+    means = chosen.pivot_table("accuracy", "algorithm", "test_env", sort=False).dropna(axis=1)
+    if means.empty:
+        yield f"Under `{selection}` the algorithms share no target, so none can be called the best."
+        return
+    ranked, count = means.mean(axis=1).sort_values(ascending=False, kind="stable"), means.shape[1]
+    best, figure = ranked.index[0], f"{number(ranked.iloc[0], True)}% over {count} target{'s' * (count > 1)}"
+    if len(ranked) == 1:
+        yield f"{best} is the only algorithm. Its mean accuracy is {figure}."
+        return
+    yield f"{best} is the best here, with a mean accuracy of {figure} under `{selection}` selection."
+    against = [] if pairs is None else pairs.query("algorithm == @best and metric == 'accuracy'").to_dict("records")
+    if ranked.index[1] not in [row["baseline"] for row in against]:
+        with suppress(UserError):  # they cannot be paired
+            frame = results.checkpoints
+            others = comparisons(frame[frame["dataset"] == dataset], ranked.index[1], selection, ["accuracy"])[0]
+            against += others.query("algorithm == @best").to_dict("records")
+    yield from map(_lead, against)
+
+
+def _lead(row: dict) -> str:
+    lead = f"Its lead over {row['baseline']} is {number(row['difference'], True, True)} points"
+    if math.isnan(row["low"]):
+        return f"{lead}. Without a spread over trials, that cannot be told from noise."
+    lead += f" (95% interval {number(row['low'], True, True)} to {number(row['high'], True, True)})"
+    if row["verdict"] in ("higher", "lower"):
+        return f"{lead}. That is beyond noise, also after correcting for the number of comparisons."
+    corrected = ", once the number of comparisons is allowed for" * int(row["low"] > 0)
+    return f"{lead}. With {row['trials']} trials that is within noise{corrected}."
+
+
+def _flatter(pairs: pd.DataFrame | None) -> Iterator[str]:
+    sharpness = () if pairs is None else pairs.query("metric == 'relative_flatness'").groupby("baseline")
+    for baseline, own in sharpness:
+        for verdict, word in (("lower", "flatter"), ("higher", "sharper")):
+            if names := list(own.loc[own["verdict"] == verdict, "algorithm"]):
+                yield f"{listed(names)} {'is' if len(names) == 1 else 'are'} clearly {word} than {baseline}."
+
+
+def _predictors(prediction: Prediction, dataset: str) -> Iterator[str]:
+    within = prediction.correlations.query("dataset == @dataset and scope == 'within'")
+    rows = within[within["metric"].str.startswith("relative_flatness")].to_dict("records")
+    yield _flatness(rows[0]) if rows else "There are too few runs to say whether flatness predicts accuracy."
+    for row in prediction.coverage.query("dataset == @dataset and metric == 'disagreement'").itertuples():
+        yield (
+            f"Without target labels, `disagreement` was at or above the target error in {round(row.coverage * row.n)} "
+            f"of {row.n} runs, with a mean slack of {number(row.slack, True)} points."
         )
-    return sentences
+
+
+def _cautions(results: Results, dataset: str, selection: str, warnings: list[WarningRecord]) -> str:
+    trials = results.selected(selection).query("dataset == @dataset")["trial_seed"].nunique()
+    found = [f"There {'is only 1 trial' if trials == 1 else f'are only {trials} trials'}."] * (trials < 3)
+    found += ["`oracle` chooses by the target's labels, so its accuracies are too high."] * (selection == "oracle")
+    own = [(i, each) for i, each in enumerate(warnings, start=1) if not each.cells or each.concerns(dataset, None)]
+    found += [f"{each.cause.split('. ')[0].rstrip('.')} (w{index})." for index, each in own[:3]]
+    found += [f"{len(own) - 3} more warnings are below."] * (len(own) > 3)
+    return f"Be careful. {' '.join(found)}" if found else "The sweep gives no warning."
 
 
 def _flatness(row: dict) -> str:
     figure = f"(τ = {tau_text(row)}, {row['n']} runs)"
     if math.isnan(row["low"]):
         return (
-            f"too few runs to say whether flatness predicts accuracy {figure}; it takes {MIN_DRAWS} trials or draws "
-            "of each algorithm on each test environment."
+            f"There are too few runs to say whether flatness predicts accuracy {figure}. It takes {MIN_DRAWS} "
+            "trials or draws of each algorithm on each test environment."
         )
     if row["low"] <= 0 <= row["high"]:
-        return f"within an algorithm, flatness shows no clear link to target accuracy {figure}."
+        return f"Within an algorithm, flatness shows no clear link to target accuracy {figure}."
     same_side = row["partial_high"] < 0 if row["tau"] < 0 else row["partial_low"] > 0
     return (
-        f"within an algorithm, flatter models are {'more' if row['tau'] < 0 else 'less'} accurate {figure}. "
+        f"Within an algorithm, flatter models are {'more' if row['tau'] < 0 else 'less'} accurate {figure}. "
         f"With source validation accuracy held fixed, {'the link remains' if same_side else 'no clear link remains'} "
         f"(τ = {tau_text(row, 'partial_')})."
     )

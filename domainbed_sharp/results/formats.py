@@ -90,7 +90,7 @@ def _text_table(table: Table) -> list[str]:
     return lines
 
 
-def _markdown(text: str) -> str:
+def markdown(text: str) -> str:
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*_\[\]|$~#])", r"\\\1", text)
 
@@ -101,13 +101,13 @@ def as_markdown(document: Document) -> str:
 
     lines = []
     for table in document.tables:
-        lines += [f"### {_markdown(table.title)}", "", line([*map(_markdown, table.columns)])]
+        lines += [f"### {markdown(table.title)}", "", line([*map(markdown, table.columns)])]
         lines.append(line(["---"] * len(table.columns)))
         for heading, rows in table.sections:
-            lines += [line([f"**{_markdown(heading)}**", *[""] * (len(table.columns) - 1)])] * bool(heading)
-            lines += [line([*map(_markdown, row)]) for row in rows]
+            lines += [line([f"**{markdown(heading)}**", *[""] * (len(table.columns) - 1)])] * bool(heading)
+            lines += [line([*map(markdown, row)]) for row in rows]
         lines.append("")
-    return "\n".join([*lines, *(f"- {_markdown(note)}" for note in document.footer())]) + "\n"
+    return "\n".join([*lines, *(f"- {markdown(note)}" for note in document.footer())]) + "\n"
 
 
 _LATEX = {
@@ -120,11 +120,16 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "`": r"\textasciigrave{}",
-    '"': r"\textquotedbl{}",
+    # LaTeX's default encoding lacks these, and a user's paper may not have switched it.
+    **{char: rf"{{\fontencoding{{T1}}\selectfont {char}}}" for char in '"«»ÐðÞþĄąĐđĘęĮįŊŋŲų'},
     "±": r"$\pm$",
     "†": r"$^\dagger$",
     "τ": r"$\tau$",
     "Δ": r"$\Delta$",
+    **{
+        char: f"$\\{name}$"
+        for char, name in zip("αβγδκλρ", ["alpha", "beta", "gamma", "delta", "kappa", "lambda", "rho"], strict=True)
+    },
 }
 
 

@@ -63,6 +63,13 @@ class Results:
                 raise UserError(unknown("metric for these runs,", name, present) + mend)
         return names or [m for name in default or () for m in (name, f"{name}_clean") if m in present]
 
+    def dataset(self, name: str | None) -> str:
+        if name is None and len(self.environments) > 1:
+            raise UserError(f"Choose one of the datasets with --dataset: {', '.join(self.environments)}.")
+        if name is not None and name not in self.environments:
+            raise UserError(unknown("dataset", name, self.environments))
+        return name or next(iter(self.environments))
+
     def of_trial(self, trial: int) -> "Results":
         return replace(self, checkpoints=self.checkpoints[self.checkpoints["trial_seed"] == trial], _selected={})
 
@@ -120,6 +127,7 @@ def read_results(
     auto_lr: bool = False,
     for_python: bool = False,
     metrics: Iterable[str] | None = None,
+    with_hparams: bool = False,
 ) -> Results:
     """Logged values and `agreement` take time, so they are read only for Python, or where `metrics` may name them."""
     wanted = set(metrics or ())
@@ -147,7 +155,7 @@ def read_results(
     if len(mixed):
         cause = f"The runs differ in delta or the partition for {', '.join(mixed.index)}, so those are not comparable."
         warnings.append(WarningRecord("bound_settings", cause, "Run `dbsharp measure` with one setting."))
-    frame = _frame(placed, for_python)
+    frame = _frame(placed, for_python or with_hparams)
     measures: dict[str, set[int]] = {}
     for _, run in placed:
         for name, size in run.measured.samples.items():
@@ -162,7 +170,7 @@ def _objects(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(values, object)
 
 
-def _frame(placed: list[tuple[LabelledRow, RunData]], for_python: bool) -> pd.DataFrame:
+def _frame(placed: list[tuple[LabelledRow, RunData]], with_hparams: bool) -> pd.DataFrame:
     """Filled in place, a block of rows for each run, since a large sweep has millions of values."""
     runs = [run for _, run in placed]
     lengths = np.array([run.target_in.size for run in runs])
@@ -179,7 +187,7 @@ def _frame(placed: list[tuple[LabelledRow, RunData]], for_python: bool) -> pd.Da
             reasons[end - length : end].reshape(run.target_in.shape)[index] = reason
 
     settings = {id(each): json.dumps(each.settings, sort_keys=True) for each in {id(e): e for e, _ in placed}.values()}
-    about = pd.DataFrame(_about(each, run, settings[id(each)], for_python) for each, run in placed)
+    about = pd.DataFrame(_about(each, run, settings[id(each)], with_hparams) for each, run in placed)
     columns: dict[str, Any] = {name: about[name].array.repeat(lengths) for name in about}
     columns["step"] = np.concatenate([run.steps.repeat(len(run.slot.test_envs)) for run in runs])
     columns["last"] = columns["step"] == np.repeat([run.steps[-1] for run in runs], lengths)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.search import GRID_SEARCH
 from domainbed_sharp.records.warnings import Place
@@ -189,6 +190,18 @@ def _settings(row: TableRow, compared: list[str]) -> Row:
         elif value is not None or name in NETWORK:
             settings[name] = json.loads(value or UNSET)
     return settings | ({} if row.source is None else {"source": row.source})
+
+
+def chosen_labels(frame: Any, wanted: Iterable[str] | None) -> list[str]:
+    """The rows that `wanted` names, in its order. A name that is no row's whole label stands for all its rows."""
+    rows = frame.drop_duplicates("algorithm")
+    found: dict[str, list[str]] = defaultdict(list)
+    for label, name in zip(rows["algorithm"], rows["algorithm_name"], strict=True):
+        found[name].append(label)
+    found |= {label: [label] for label in rows["algorithm"]}
+    for name in set(wanted or ()) - found.keys():
+        raise UserError(unknown("row", name, found))
+    return list(dict.fromkeys(label for name in wanted or rows["algorithm"] for label in found[name]))
 
 
 def differences(these: Row, those: Row) -> list[str]:

@@ -4,6 +4,8 @@ import base64
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files as package_files
 from pathlib import Path
 
@@ -15,16 +17,24 @@ from domainbed_sharp import __version__
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results import comparison, figures, findings, plotting
+from domainbed_sharp.results import comparison, figures, findings, layouts, plotting
 from domainbed_sharp.results.correlation import one_per_run
 from domainbed_sharp.results.document import Document
 from domainbed_sharp.results.frame import Results
+from domainbed_sharp.results.layouts import Options
 from domainbed_sharp.results.prediction import predict, prediction_tables
 from domainbed_sharp.results.selection import RULES
 from domainbed_sharp.results.summary import summaries_of
 from domainbed_sharp.results.tables import DEFAULT_METRICS, result_tables
 
-MAX_CURVES = 12  # panels of sharpness over training
+MAX_CURVES = 12  # algorithms in a figure over training
+# By the name of its file, the kind of `dbsharp plot` and its caption.
+PLOTS = {
+    "relative_flatness": ("scatter", "sharpness against target accuracy at the last step, a point for each run."),
+    "training": ("curves", "the selected runs over training, with the standard error over trials."),
+    "bounds": ("bounds", "each bound against the true error at the last step. It covers the runs above the dashes."),
+    "forest": ("forest", "paired differences, with 95% intervals over trials."),
+}
 CURVE_KEYS = ("algorithm", "test_env", "hparams_seed", "step")
 
 
@@ -44,19 +54,14 @@ def write_report(
     warnings = results.warnings_under(RULES, [*found, *(prediction.warnings if prediction else ())])
 
     rules = {rule: result_tables(results, summaries_of(results, [rule], metrics), warnings) for rule in RULES}
-    sentences: list[str] = []
-    compared, predicted = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."]), Document()
-    if pairs is not None:
-        compared = comparison.comparison_tables(pairs, selection, warnings)
-        sentences += findings.comparison_findings(pairs, compared)
-    if prediction:
-        predicted = prediction_tables(prediction, [], warnings)
-        sentences += findings.prediction_findings(prediction)
-    else:
-        sentences.append("These runs have no sharpness or bounds. `dbsharp measure` adds them.")
+    compared = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."])
+    compared = compared if pairs is None else comparison.comparison_tables(pairs, selection, warnings)
+    predicted = prediction_tables(prediction, [], warnings) if prediction else Document()
 
     images = []
-    for index, (dataset, kind, caption, figure) in enumerate(_figures(results, pairs)):
+    for index, (dataset, kind, caption, figure) in enumerate(
+        _figures(results, Options(baseline=baseline or "ERM", selection=selection))
+    ):
         images.append({"caption": f"{dataset}: {caption}", "png": _encoded(figure)})
         if figures_dir:
             plotting.save(figure, figures_dir / f"{index + 1}_{re.sub(r'[^A-Za-z0-9]+', '_', dataset)[:60]}_{kind}")
@@ -66,7 +71,10 @@ def write_report(
         datasets=list(results.environments),
         n_runs=results.checkpoints["run"].nunique(),
         version=__version__,
-        findings=sentences,
+        findings={
+            name: findings.findings(results, name, selection, pairs, prediction, warnings)
+            for name in results.environments
+        },
         warnings=Document(warnings=warnings).numbered_warnings(),
         images=images,
         rules=rules,
@@ -80,26 +88,24 @@ def write_report(
     return warnings
 
 
-def _figures(results: Results, pairs: pd.DataFrame | None) -> Iterator[tuple[str, str, str, Figure]]:
+def _figures(results: Results, options: Options) -> Iterator[tuple[str, str, str, Figure]]:
     last = one_per_run(results.checkpoints, "last")
     for dataset, environments in results.environments.items():
         runs = last[(last["dataset"] == dataset) & (last["flag"] == "")]
-        for metric in results.metrics(None, ["relative_flatness"]):
-            if runs[metric].notna().any():
-                caption = "sharpness against target accuracy at the last step, a point for each run."
-                yield dataset, metric, caption, figures.sharpness_against_accuracy(runs, metric)
+        labels = list(last.loc[last["dataset"] == dataset, "algorithm"].unique())
+        for name, (kind, caption) in PLOTS.items():
+            own = replace(options, dataset=dataset, algorithms=labels[:MAX_CURVES] if kind == "curves" else None)
+            with suppress(UserError):  # the sweep has nothing that this figure shows
+                yield dataset, name, caption, layouts.draw(kind, results, own)
         curves = _curves(results.checkpoints, runs)
         if curves["step"].nunique() > 1:
-            caption = "each environment's sharpness over training, averaged over trials."
-            yield dataset, "training", caption, figures.sharpness_over_training(curves, environments)
+            caption = "each environment's sharpness over training, for the first target and draw, averaged over trials."
+            yield dataset, "environments", caption, figures.sharpness_over_training(curves, environments)
         keys = ["run", "step", "test_env"]
         bounds = runs.assign(error=1 - runs["accuracy"])[[*keys, "error"]].merge(results.bounds, on=keys)
         if bounds["value"].notna().any():
             caption = "each bound and its terms against the observed error, averaged over runs at the last step."
-            yield dataset, "bounds", caption, figures.bound_terms(bounds)
-        if pairs is not None and (pairs["dataset"] == dataset).any():
-            caption = "paired differences, with 95% intervals over trials."
-            yield dataset, "forest", caption, figures.forest(pairs[pairs["dataset"] == dataset])
+            yield dataset, "terms", caption, figures.bound_terms(bounds)
 
 
 def _curves(frame: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:

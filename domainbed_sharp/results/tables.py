@@ -90,8 +90,8 @@ class _Builder:
             letter = ascii_lowercase[index % 26] * (1 + index // 26)
             return f"[{self._reasons.setdefault(str(cell.note), letter)}]"
         marks = [mark for mark in cell_marks(cell) if mark not in shared]
-        spread = "" if cell.stderr is None else f" ± {_spread(cell.mean, cell.stderr, percent)}"
-        return f"{number(cell.mean, percent)}{spread}{''.join(marks)}{f' (n={cell.n})' * with_n}"
+        error = "" if cell.stderr is None else f" ± {spread(cell.mean, cell.stderr, percent)}"
+        return f"{number(cell.mean, percent)}{error}{''.join(marks)}{f' (n={cell.n})' * with_n}"
 
     def notes(self) -> list[str]:
         marks = [f"{mark} {text}" for mark, text in MARKS.items() if mark in self._marks]
@@ -103,7 +103,7 @@ def cell_marks(cell: Cell) -> list[str]:
     return [mark for mark, shown in zip(MARKS, applies, strict=True) if shown]
 
 
-def _spread(mean: float, stderr: float, percent: bool) -> str:
+def spread(mean: float, stderr: float, percent: bool) -> str:
     """With as many decimals as the mean."""
     shown = number(mean, percent)
     if percent or "e" in shown:
@@ -132,7 +132,7 @@ def _method_notes(results: Results, summaries: dict[View, Rows]) -> list[str]:
     if metrics & set(results.measures):
         notes.append("Measures are those of the pooled source in-splits, at the selected step.")
     for name in (name for name, sizes in results.measures.items() if sizes and name in metrics):
-        notes.append(f"{name} is taken on a sample of {_span(results.measures[name])} examples of each environment.")
+        notes.append(f"{name} is taken on a sample of {span(results.measures[name])} examples of each environment.")
     if any(metric.endswith("_clean") for metric in metrics):
         notes.append("NAME_clean was measured without augmentation.")
     if metrics & set(results.bound_names):
@@ -146,10 +146,10 @@ def _run_notes(results: Results) -> list[str]:
     frame = results.checkpoints[results.checkpoints["last"]]
     draws = set(single(trained(frame)).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
     notes = (
-        [f"Each trial chooses among {_span(draws)} draw{'s' * (max(draws) > 1)} of hyper-parameters."] if draws else []
+        [f"Each trial chooses among {span(draws)} draw{'s' * (max(draws) > 1)} of hyper-parameters."] if draws else []
     )
     for label, sizes in frame[frame["members"] > 0].groupby("algorithm", sort=False)["members"]:
-        notes.append(f"{label} has {_span(set(sizes))} members, and is the same model under every selection rule.")
+        notes.append(f"{label} has {span(set(sizes))} members, and is the same model under every selection rule.")
     notes += results.notes
     if any(dataset.startswith("WILDS") for dataset in results.environments):
         notes.append("WILDS figures follow DomainBed's protocol, and are not those of the WILDS leaderboard.")
@@ -159,7 +159,7 @@ def _run_notes(results: Results) -> list[str]:
     return notes
 
 
-def _span(counts: set[int]) -> str:
+def span(counts: set[int]) -> str:
     return f"{min(counts)} to {max(counts)}" if len(counts) > 1 else str(min(counts))
 
 

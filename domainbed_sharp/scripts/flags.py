@@ -96,6 +96,13 @@ def add_data_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data_dir", help="where the data is now (default: where it was in training)")
 
 
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    rules = ["iid", "loo", "oracle", "last", "flat"]
+    parser.add_argument(
+        "--selection", choices=rules, default="iid", help="the rule that chooses a model (default: iid)"
+    )
+
+
 def add_step(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", choices=["last", "iid"], default="last", help="each run's checkpoint (default: last)")
 

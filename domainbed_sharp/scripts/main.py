@@ -30,6 +30,7 @@ TASKS = {
         "collect_results": "print the tables of a sweep",
         "compare": "compare algorithms with a baseline, in pairs",
         "correlate": "ask how well each measure and bound predicts target accuracy",
+        "hparams": "show the hyper-parameters and the runs that won",
         "report": "write tables, figures and findings as one HTML page",
     },
     "a new domain": {
@@ -37,6 +38,9 @@ TASKS = {
         "certify": "turn a few labels into a guaranteed limit on that error",
     },
     "write a paper": {
+        "table": "print one table as LaTeX, Markdown or CSV",
+        "plot": "draw one figure",
+        "landscape": "draw the loss around or between runs",
         "study": "run a synthetic experiment of the papers",
     },
 }

@@ -16,7 +16,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--output", type=Path, default=Path("report.html"), help="default: report.html")
     parser.add_argument("--figures_dir", type=Path, help="also save each figure there as PNG, PDF and SVG")
     parser.add_argument("--baseline", help="default: ERM")
-    parser.add_argument("--selection", choices=["iid", "loo", "oracle", "last", "flat"], default="iid")
+    flags.add_selection(parser)
     args = parser.parse_args(argv)
 
     from domainbed_sharp.results.frame import read_results

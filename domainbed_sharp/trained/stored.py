@@ -33,7 +33,7 @@ class Stored:
     def _bound(self, new: Row) -> Row:
         old = self._bounds.get(_key(new, "bound", "loss"), new)
         # Release 0.1.0 kept the partition in run.json alone.
-        used = old.get("settings", new["settings"] and self._before.of_partition())
+        used = old.get("settings", self._before.of_partition() if "partition" in new["settings"] else {})
         asked = [
             (row.get("delta"), {**settings, "version": None}) for row, settings in ((old, used), (new, new["settings"]))
         ]

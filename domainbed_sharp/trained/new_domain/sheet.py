@@ -62,6 +62,7 @@ def read_labels(path: Path, sample: Sample) -> dict[str, str | None]:
     pictures, classes = _Names(sample.answers, _path_key), _Names(sample.classes, _label_key)
     for name in sample.answers:  # a spreadsheet that does not split at commas holds each line in one cell
         pictures.add(as_sheet([(name, "")]).decode("utf-8-sig"), name)
+        pictures.add(f"{name},", name)
     rows = _rows(path, pictures)
     first = next((number for number, row in enumerate(rows) if any(map(pictures.find, row))), len(rows))
     if first == len(rows):

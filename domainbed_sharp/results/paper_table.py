@@ -1,0 +1,208 @@
+"""The one table of `dbsharp table`, before a format is chosen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from string import ascii_lowercase
+from typing import Any, NamedTuple
+
+from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.warnings import WarningRecord
+from domainbed_sharp.results.document import number
+from domainbed_sharp.results.frame import Results
+from domainbed_sharp.results.labels import AVERAGE, chosen_labels
+from domainbed_sharp.results.metrics import about
+from domainbed_sharp.results.selection import RULES, single, trained
+from domainbed_sharp.results.summary import Cell, across_datasets, summaries_of
+from domainbed_sharp.results.tables import span, spread
+
+
+@dataclass(frozen=True)
+class Layout:
+    selection: str = "iid"
+    metrics: Sequence[str] | None = None
+    averages: Sequence[str] = ()  # further metrics, which get only the column of their average
+    columns: str | None = None
+    dataset: str | None = None
+    rows: Sequence[str] | None = None
+    rename: Sequence[Sequence[str]] = ()
+    digits: Sequence[int] | None = None
+    by_trial: bool = False
+    caption: str | None = None
+
+
+class Column(NamedTuple):
+    metric: str
+    name: str
+    place: int  # among a row's cells
+    dataset: str | None
+    test_env: str | None
+
+
+@dataclass
+class Entry:
+    cell: Cell
+    value: str = ""
+    spread: str = ""
+    best: bool = False
+    marks: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Line:
+    label: str
+    trial: int | None
+    entries: list[Entry]
+    marks: list[str]
+
+
+@dataclass
+class PaperTable:
+    caption: str
+    name: str  # for a label
+    columns: list[Column]
+    headings: dict[str, tuple[str, list[str]]]  # by metric, its title and the marks of all its cells
+    lines: list[Line]
+    footnotes: dict[str, str]  # each text's mark
+    warnings: list[WarningRecord]
+
+    def records(self) -> list[dict[str, Any]]:
+        """A record for each row, with the numbers as they are shown."""
+        records = []
+        for line in self.lines:
+            record: dict[str, Any] = {"algorithm": line.label} | ({} if line.trial is None else {"trial": line.trial})
+            marks = {*line.marks}
+            for column, entry in zip(self.columns, line.entries, strict=True):
+                name = f"{column.metric} {column.name}"
+                record[name] = float(entry.value) if entry.value else None
+                record[f"{name} stderr"] = float(entry.spread) if entry.spread else None
+                marks |= {*entry.marks, *self.headings[column.metric][1]}
+            records.append(record | {"notes": " ".join(text for text, mark in self.footnotes.items() if mark in marks)})
+        return records
+
+
+def paper_table(results: Results, layout: Layout) -> PaperTable:
+    several = not (layout.columns or layout.dataset) and len(results.environments) > 1
+    dataset = None if layout.columns == "datasets" or several else results.dataset(layout.dataset)
+    runs = results.checkpoints[results.checkpoints["last"]]
+    runs = runs[runs["dataset"] == dataset] if dataset else runs
+    labels = chosen_labels(runs, layout.rows)
+    for label in {old for old, _ in layout.rename} - set(runs["algorithm"]):
+        raise UserError(unknown("row to rename,", label, runs["algorithm"].unique()))
+    full = results.metrics(layout.metrics, ["accuracy"])
+    metrics = list(dict.fromkeys(full + results.metrics(layout.averages, [])))
+    columns = _columns(results, runs, dataset, metrics, full)
+    name, warnings = (
+        f"{dataset or 'datasets'}-{layout.selection}-{metrics[0]}",
+        results.warnings_under([layout.selection]),
+    )
+    table = PaperTable("", name, columns, {}, [], {}, warnings)
+    for (_, trial), rows in summaries_of(results, [layout.selection], metrics, layout.by_trial).items():
+        cells = rows if dataset else across_datasets(results, rows)
+        _add_lines(
+            table, {key[1:]: own for key, own in cells.items() if key[0] == (dataset or AVERAGE)}, labels, trial, layout
+        )
+    if not table.lines:
+        raise UserError(f"`{layout.selection}` chooses nothing here: it needs {RULES[layout.selection].needs}.")
+    for metric in metrics:
+        own = [line.entries[index] for line in table.lines for index, c in enumerate(columns) if c.metric == metric]
+        table.headings[metric] = about(metric).title + " (%)" * about(metric).percent, _hoisted(own)
+    for line in table.lines:
+        line.marks = _hoisted(line.entries)
+    for warning in (each for each in warnings if not each.cells):
+        _mark(table.footnotes, warning.cause)
+    where = dataset or ", ".join(results.environments)
+    table.caption = _caption(runs[runs["algorithm"].isin(labels)], layout, where, metrics, table.lines)
+    return table
+
+
+def _columns(results: Results, runs: Any, dataset: str | None, metrics: list[str], full: list[str]) -> list[Column]:
+    """A target that was never run has no column, and then there is no average either."""
+    names = results.environments[dataset] if dataset else list(results.environments)
+    run = set(single(runs)["test_env_name" if dataset else "dataset"])
+    parts = [Column("", n, i, dataset or n, n if dataset else None) for i, n in enumerate(names) if n in run]
+    average = [Column("", AVERAGE, len(names), dataset, None)] * (len(parts) == len(names) > 1)
+    narrow = {*metrics} - {*full} | ({"worst_accuracy"} if dataset else set())
+    return [c._replace(metric=m) for m in metrics for c in (average or parts if m in narrow else parts + average)]
+
+
+def _add_lines(
+    table: PaperTable, cells: dict[tuple, list[Cell]], labels: list[str], trial: int | None, layout: Layout
+) -> None:
+    metrics = list(dict.fromkeys(column.metric for column in table.columns))
+    digits, renamed, lines = _digits(layout.digits, metrics), {pair[0]: pair[1] for pair in layout.rename}, []
+    for label in (label for label in labels if (label, metrics[0]) in cells):
+        entries = [_entry(cells[label, c.metric][c.place], c.metric, digits[c.metric]) for c in table.columns]
+        for entry, column in zip(entries, table.columns, strict=True):
+            causes = (each.cause for each in table.warnings if each.concerns(column.dataset, label, column.test_env))
+            entry.marks = [_mark(table.footnotes, text) for text in dict.fromkeys([*causes, *_cautions(entry.cell)])]
+        lines.append(Line(renamed.get(label, label), trial, entries, []))
+    _embolden(lines, table.columns)
+    table.lines += lines
+
+
+def _digits(asked: Sequence[int] | None, metrics: list[str]) -> dict[str, int | None]:
+    if asked and (len(asked) not in (1, len(metrics)) or max(asked) > 12):
+        raise UserError(f"--digits takes one number up to 12, or one for each of {', '.join(metrics)}.")
+    return {metric: asked[index % len(asked)] if asked else None for index, metric in enumerate(metrics)}
+
+
+def _entry(cell: Cell, metric: str, digits: int | None) -> Entry:
+    percent = about(metric).percent
+    if cell.mean is None:
+        return Entry(cell)
+    if digits is None:
+        return Entry(
+            cell, number(cell.mean, percent), "" if cell.stderr is None else spread(cell.mean, cell.stderr, percent)
+        )
+    mean, error = ("" if x is None else f"{x * (100 if percent else 1):.{digits}f}" for x in (cell.mean, cell.stderr))
+    return Entry(cell, mean, error)
+
+
+def _cautions(cell: Cell) -> list[str]:
+    found = {
+        str(cell.note): cell.mean is None,
+        "The bound is vacuous: it is at or above 100% error.": cell.vacuous,
+        "The bound holds under an assumption that cannot be checked.": "conditional" in cell.status,
+        "This is an estimate, not a bound.": "estimate" in cell.status,
+        "This is a paper's expression with plug-in constants, and proves nothing.": "diagnostic" in cell.status,
+        "The bound reads the target's labels.": "target_labels" in cell.reads,
+    }
+    return [*(text for text, applies in found.items() if applies), *sorted(cell.flags)]
+
+
+def _mark(notes: dict[str, str], text: str) -> str:
+    return notes.setdefault(text.replace("`", ""), ascii_lowercase[len(notes) % 26] * (1 + len(notes) // 26))
+
+
+def _hoisted(entries: list[Entry]) -> list[str]:
+    """Takes out and returns the marks that every entry carries, to stand once beside their heading."""
+    shared = [mark for first in entries[:1] for mark in first.marks if all(mark in each.marks for each in entries)]
+    for entry in entries:
+        entry.marks = [mark for mark in entry.marks if mark not in shared]
+    return shared
+
+
+def _embolden(lines: list[Line], columns: list[Column]) -> None:
+    """By the values as they are shown, so that rounding picks no winner among equals."""
+    for index, column in enumerate(columns):
+        better = about(column.metric).better
+        entries = [line.entries[index] for line in lines if line.entries[index].value]
+        for entry in entries if better and len(lines) > 1 else ():
+            entry.best = all(better * float(entry.value) >= better * float(other.value) for other in entries)
+
+
+def _caption(runs: Any, layout: Layout, where: str, metrics: list[str], lines: list[Line]) -> str:
+    rule, trials = layout.selection, {entry.cell.n for line in lines for entry in line.entries} - {0} or {0}
+    draws = set(single(trained(runs)).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
+    draws = {1} if rule == "last" else draws
+    among = f", among {span(draws)} draw{'s' * (max(draws) > 1)} of hyper-parameters" if draws else ""
+    sentences = [layout.caption or f"Results on {where}.", f"Selection rule: {RULES[rule].title} ({rule}){among}."]
+    if layout.by_trial:
+        sentences.append(f"Each of the {runs['trial_seed'].nunique()} trials is shown on its own.")
+    else:
+        sentences.append(f"Mean ± standard error over {span(trials)} trials." if max(trials) > 1 else "From 1 trial.")
+    if (runs["members"] > 0).any():
+        sentences.append(f"Ensembles and soups have {span(set(runs['members']) - {0})} members.")
+    if "relative_flatness" in metrics:
+        sentences.append("Sharpness is the relative flatness of the last layer, on the training data.")
+    return " ".join(sentences)

@@ -1,0 +1,28 @@
+"""Show the hyper-parameters and the run that won for each algorithm, target and trial.
+
+It says when a winner lies at the edge of its search range.
+
+example:
+  dbsharp hparams --input_dir OUT
+"""
+
+import argparse
+
+from domainbed_sharp.scripts import flags
+
+
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    flags.add_input(parser)
+    flags.add_format(parser)
+    flags.add_selection(parser)
+    args = parser.parse_args(argv)
+
+    from domainbed_sharp.results.formats import emit
+    from domainbed_sharp.results.frame import read_results
+    from domainbed_sharp.results.winners import winner_tables, winners
+
+    results = read_results(args.input_dir, args.include_unfinished, with_hparams=True)
+    records = winners(results.checkpoints, args.selection)
+    document = winner_tables(records, results.checkpoints, args.selection, results.warnings_under([args.selection]))
+    kinds = [{"warnings": document.kinds(r["dataset"], r["algorithm"], r["test_env"])} for r in records]
+    return emit(args.format or "text", document, list(map(dict.__or__, records, kinds)), args.strict)

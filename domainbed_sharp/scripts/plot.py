@@ -1,0 +1,52 @@
+"""Draw one figure for a paper, at a column's width.
+
+  curves   accuracy and sharpness over training
+  hparam   a metric against a hyper-parameter
+  scatter  sharpness against target accuracy
+  bounds   each bound against the true error
+  forest   paired differences from a baseline, with their intervals
+
+example:
+  dbsharp plot forest --input_dir OUT --output forest.pdf
+"""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.warnings import show
+from domainbed_sharp.scripts import flags
+
+
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("kind", choices=["curves", "hparam", "scatter", "bounds", "forest"])
+    flags.add_input(parser)
+    parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="a .pdf, .svg or .png")
+    parser.add_argument(
+        "--metrics", nargs="+", help="a panel for each (default: accuracy and sharpness, or every bound)"
+    )
+    parser.add_argument("--algorithms", nargs="+", metavar="LABEL", help="the rows to draw, in this order")
+    parser.add_argument("--dataset", help="needed where the sweep has several")
+    parser.add_argument("--test_envs", nargs="+", metavar="NAME", help="the targets, by name (default: all)")
+    parser.add_argument("--hparam", help="for `hparam` (default: the only one that varies)")
+    parser.add_argument("--baseline", default="ERM", help="for `forest` (default: ERM)")
+    flags.add_selection(parser)
+    flags.add_step(parser)
+    parser.add_argument("--width", type=float, default=3.3, help="in inches (default: 3.3)")
+    args = parser.parse_args(argv)
+    if not 2 <= args.width <= 20:
+        raise UserError(f"--width must be from 2 to 20 inches, not {args.width}.")
+
+    from domainbed_sharp.results import layouts, plotting
+    from domainbed_sharp.results.frame import read_results
+
+    plotting.format_of(args.output)
+    results = read_results(
+        args.input_dir, args.include_unfinished, metrics=args.metrics, with_hparams=args.kind == "hparam"
+    )
+    options = layouts.Options(**{field.name: getattr(args, field.name) for field in fields(layouts.Options)})
+    plotting.save_as(layouts.draw(args.kind, results, options), args.output)
+    show(warnings := results.warnings_under([args.selection], layouts.warnings_of(args.kind, results, options)))
+    print(f"Wrote {args.output}")
+    return int(args.strict and bool(warnings))

@@ -1,0 +1,1 @@
+"""`dbsharp landscape`: the loss around, between and among trained models."""
