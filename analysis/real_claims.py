@@ -16,7 +16,7 @@ from domainbed_sharp.results.selection import RULES
 from domainbed_sharp.results.statistics import t_interval
 
 MEASURE = "relative_flatness"
-LABEL_FREE = ["disagreement", "atc", "worst_source", "pac_bayes", "zhao", "rsc", "robust_sharpness"]
+LABEL_FREE = ["worst_source", "pac_bayes", "zhao", "rsc", "robust_sharpness"]
 
 
 def read(dataset):
@@ -92,13 +92,6 @@ def coverage(runs, bound):
     return [f"{found.coverage * found.n:.0f} of {found.n}", slack.replace("-", "−")]
 
 
-def by_environment(runs):
-    for _, own in runs.groupby("test_env"):
-        means = [1 - own["accuracy"].mean(), own["atc"].mean(), own["disagreement"].mean()]
-        where = [own["dataset"].iloc[0], own["test_env_name"].iloc[0]]
-        yield [*where, *(f"{mean:.3f}" for mean in means), coverage(own, "disagreement")[0]]
-
-
 def scatter(ax, runs, by, title):
     # Environments differ in difficulty, so accuracy is taken relative to each one's mean.
     centred = 100 * (runs["accuracy"] - runs.groupby("test_env")["accuracy"].transform("mean"))
@@ -128,10 +121,6 @@ table(["Dataset", "Algorithms", *(f"`{rule}`" for rule in RULES)], [*regret(digi
 table(
     ["Bound", "Covers on RotatedMNIST", "Mean slack", "Covers on PACS", "Mean slack"],
     [[f"`{bound}`", *coverage(all_digits, bound), *coverage(pacs, bound)] for bound in LABEL_FREE],
-)
-table(
-    ["Dataset", "Target", "Error", "`atc`", "`disagreement`", "It covers"],
-    [*by_environment(all_digits), *by_environment(pacs)],
 )
 
 with plotting.styled():

@@ -64,24 +64,23 @@ def agreement(path, task, shift, holdout):
 def show(pairs):
     pairs["band"] = pd.cut(pairs["classes"], [0, *BANDS.values()], labels=list(BANDS))
     bands = [*pairs.groupby("band", observed=True), ("All", pairs)]
-    print("| Classes | Critic | Covers | Mean slack | At our coverage |\n|---|---|---|---|---|")
+    print("| Classes | Critic | Covers | Mean slack | Slack at 95% |\n|---|---|---|---|---|")
     for band, own in bands:
-        misses = int((own["disagreement"] < own["error"]).sum())
         for name, critic in (
             ("disagreement", "Ours"),
             ("six_components", "Six components"),
             ("logits_only", "Ours, on logits"),
         ):
             slack = (own[name].clip(upper=1) - own["error"]).sort_values().to_numpy()
-            # With the least constant added that leaves it no more misses than ours.
-            level = (own[name] + max(0, -slack[misses])).clip(upper=1) - own["error"]
+            # With the constant added, or taken away, that leaves it as many misses as 95% allows.
+            level = (own[name].clip(upper=1) - slack[len(own) // 20]).clip(upper=1) - own["error"]
             print(
                 f"| {band} | {critic} | {(slack >= 0).sum()} of {len(own)} | {slack.mean():.3f} | {level.mean():.3f} |"
             )
     print("\n| Classes | `atc` | `agreement` | Where its R² is trusted |\n|---|---|---|---|")
     for band, own in bands:
         parts = (own["atc"], own["agreement"].dropna(), own.loc[own["r2"] >= TRUSTED_R2, "agreement"])
-        cells = [f"{(part - own['error']).abs().mean():.3f} ({len(part)} pairs)" for part in parts]
+        cells = [f"{(p - own['error']).abs().mean():.3f} ({len(p)} pairs)" if len(p) else "none" for p in parts]
         print(f"| {band} | {' | '.join(cells)} |")
     missed = pairs["disagreement"] < pairs["error"]
     flagged = pairs["flagged"]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 from scipy.special import log_softmax
+from sklearn.linear_model import LogisticRegression
 from support import ROOT, TINY, bound_row, cells, level, rows, write_run
 
 from domainbed_sharp import UserError, bounds, load_results
@@ -65,6 +66,21 @@ def test_nearest_neighbours_against_a_loop():
         distances = np.linalg.norm(others - points[index], axis=1)
         same = theirs == classes[index]
         assert np.exp(found) == pytest.approx([min(distances[among], default=2) for among in (same, ~same)])
+
+
+def test_the_signed_regression_against_an_unsigned_one():
+    rng = np.random.default_rng(0)
+    source, target = rng.normal(size=(300, 2)), rng.normal([1, 1], size=(100, 2))
+    twin = LogisticRegression(C=1 / (400 * 2e-4), class_weight="balanced", tol=1e-8)
+    twin.fit(np.vstack([source, target])[:, :1], np.arange(400) >= 300)
+    assert critic.signed_logistic([source, target], (1, -1)) == pytest.approx(
+        [*twin.coef_[0], 0, *twin.intercept_], abs=1e-3
+    )
+
+
+def test_a_target_that_is_easier_than_the_source_raises_no_alarm():
+    drawn = samples(10, noise=0.6)
+    assert bound_of(*drawn).value < error(*drawn[1]) + 0.1
 
 
 def test_doubts_are_flagged_and_mistakes_named():

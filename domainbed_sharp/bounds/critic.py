@@ -3,17 +3,22 @@
 Much of a shift only moves and rescales all features alike, so each domain is first brought to the source's centre and
 spread. The critic disputes an example if that alone changes its class. It also finds the examples that still look
 foreign, and gives those a label at random. It weighs five numbers whatever the number of classes, so it cannot overfit.
+Its constants were chosen on the development pairs of benchmarks/shifts.py.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import expit
 
 NEIGHBOURS = 2000  # of each domain, at most, among which an example's nearest is sought
 FIT_ROWS = 2000  # of each domain, at most
 THRESHOLD = 0.2  # on the log odds of the target; above 0, so that without a shift next to nothing is foreign
-MANY_CLASSES = 100  # at which half of the discount applies
+# Which way each trait points where an example is less typical of its class. A target that is merely tidier than the
+# source, as one domain is beside a mixture of several, then does not look foreign.
+SIGNS = (-1, 1, -1, 1, -1)
 CHUNK = 1024  # examples
 
 
@@ -49,8 +54,6 @@ class Critic:
     """Half of each sample is that domain's reference, and the other half teaches it what looks foreign."""
 
     def __init__(self, source: Outputs, target: Outputs) -> None:
-        from sklearn.linear_model import LogisticRegression
-
         halves = [max(1, len(each.logits) // 2) for each in (source, target)]
         self.source = Domain(source.take(slice(halves[0])))
         self.target = Domain(target.take(slice(halves[1])), self.source)
@@ -61,21 +64,20 @@ class Critic:
             for each, half, domain in zip((source, target), halves, (self.source, self.target), strict=True)
         ]
         self._offset, self._scale = traits[0].mean(0), traits[0].std(0) + 1e-3
-        self._judge = LogisticRegression(class_weight="balanced", solver="newton-cholesky").fit(
-            (np.vstack(traits) - self._offset) / self._scale, np.repeat([0, 1], list(map(len, traits)))
-        )
-        # A label at random is the model's own in one of C cases. Logits alone show too little to allow for that.
-        chance = 1 / n_classes if self._with_features else 0
+        # Logits alone show so little of a shift that any difference has to count, and every foreign label to differ.
+        signs = SIGNS if self._with_features else (0,) * traits[0].shape[1]
+        self._slopes = signed_logistic([(each - self._offset) / self._scale for each in traits], signs)
+        chance = 1 / (n_classes + 2) if self._with_features else 0
         # Only the part of the target that is like the source has the source's false alarms. Discounting the rest
         # matters with many classes, where each has few neighbours and false alarms are common.
         familiar = [1 - self._foreign(each).mean() for each in traits]
         moved = max(0, 1 - familiar[1] / familiar[0]) if familiar[0] else 0
-        discount = moved * n_classes / (n_classes + MANY_CLASSES)
+        discount = moved * (n_classes + 40) / (n_classes + 140)
         self._dissent = {self.source: (1 - chance) * (1 - discount), self.target: 1 - chance}
         self._coins = np.random.default_rng(0)
 
     def _foreign(self, traits: NDArray) -> NDArray:
-        return self._judge.decision_function((traits - self._offset) / self._scale) > THRESHOLD
+        return (traits - self._offset) / self._scale @ self._slopes[:-1] + self._slopes[-1] > THRESHOLD
 
     def disputes(self, outputs: Outputs, domain: Domain) -> NDArray:
         traits, classes = self._traits(outputs, domain)
@@ -99,12 +101,27 @@ class Critic:
         own_same, own_other = nearest(at_home, classes, domain.classes[:count])
         typical = np.einsum("ij,ij->i", points, self._centres[classes])
         traits = [self._lead(logits), same, other, own_same - own_other, typical]
-        # Logits alone show so little of a shift that none of it may be aligned away.
         return np.column_stack(traits + [self._lead(outputs.logits)] * (not self._with_features)), classes
 
     def _lead(self, logits: NDArray) -> NDArray:
         second, first = np.partition(logits, -2, axis=1)[:, -2:].T
         return np.log((first - second) / self.source._spread + 0.02)
+
+
+def signed_logistic(samples: list[NDArray], signs: tuple[int, ...]) -> NDArray:
+    """The slopes and offset of the second sample's log odds, both weighing the same. A slope has its sign, if not 0."""
+    sizes = list(map(len, samples))
+    rows = np.column_stack([np.vstack(samples), np.ones(sum(sizes))]) * np.repeat([-1, 1], sizes)[:, None]
+    shares, ridge = np.repeat(0.5 / np.array(sizes), sizes), np.append(np.full(len(signs), 1e-4), 0)
+
+    def loss(slopes: NDArray) -> tuple[float, NDArray]:
+        margins = rows @ slopes
+        return shares @ np.logaddexp(0, -margins) + ridge @ slopes**2, 2 * ridge * slopes - shares * expit(
+            -margins
+        ) @ rows
+
+    limits = [(0 if sign > 0 else None, 0 if sign < 0 else None) for sign in (*signs, 0)]
+    return minimize(loss, np.zeros(len(limits)), jac=True, bounds=limits).x
 
 
 def nearest(cosines: NDArray, classes: NDArray, neighbours: NDArray) -> tuple[NDArray, NDArray]:
