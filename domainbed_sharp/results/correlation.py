@@ -31,7 +31,7 @@ def one_per_run(frame: pd.DataFrame, step: str) -> pd.DataFrame:
     )
     shares = runs.reindex(columns=["top_class_share", "top_class_share_clean"]).max(axis=1)
     diverged = runs.reindex(columns=["diverged"], fill_value=False)["diverged"].astype(bool)
-    return runs.assign(flag=np.select([diverged, shares >= COLLAPSED], ["diverged", "collapsed"], ""))
+    return runs.copy().assign(flag=np.select([diverged, shares >= COLLAPSED], ["diverged", "collapsed"], ""))
 
 
 def correlate(frame: pd.DataFrame, metrics: Sequence[str], *, step: str = "last") -> pd.DataFrame:

@@ -30,7 +30,7 @@ def findings(
         sentences += _predictors(prediction, dataset)
     else:
         sentences.append("These runs have no sharpness or bounds. `dbsharp measure` adds them.")
-    return [*sentences, _cautions(results, dataset, selection, warnings)]
+    return [each.replace("`", "") for each in (*sentences, _cautions(results, dataset, selection, warnings))]
 
 
 def _best(results: Results, dataset: str, selection: str, pairs: pd.DataFrame | None) -> Iterator[str]:

@@ -123,6 +123,8 @@ _LATEX = {
     # LaTeX's default encoding lacks these, and a user's paper may not have switched it.
     **{char: rf"{{\fontencoding{{T1}}\selectfont {char}}}" for char in '"«»ÐðÞþĄąĐđĘęĮįŊŋŲų'},
     "±": r"$\pm$",
+    "×": r"$\times$",
+    "²": r"\textsuperscript{2}",
     "†": r"$^\dagger$",
     "τ": r"$\tau$",
     "Δ": r"$\Delta$",

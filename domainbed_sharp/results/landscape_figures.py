@@ -6,7 +6,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from domainbed_sharp.results.plotting import COLUMN, legend, literal, log_axis, looks, panels, styled
+from domainbed_sharp.results.plotting import COLUMN, legend, log_axis, looks, panels, styled
 
 ROLES = ("source", "target")
 
@@ -28,7 +28,7 @@ def radius_figure(table: pd.DataFrame) -> Figure:
             rise = losses - losses.loc[0]
             mean, low, high = (getattr(rise, how)(axis=1, skipna=False) for how in ("mean", "min", "max"))
             (handles[run],) = ax.plot(mean, markersize=2.5, **every[run])
-            ax.fill_between(rise.index, low, high, color=every[run]["color"], alpha=0.2, linewidth=0)
+            ax.fill_between(rise.index, low, high, color=every[run]["color"], alpha=0.3 / len(every) ** 0.7, linewidth=0)
             rises += list(mean.dropna())
         ax.set(title=role, xlabel="radius")
     if max(rises, default=0) > 30:  # a loss that explodes would flatten everything before it
@@ -80,6 +80,7 @@ def plane_figure(table: pd.DataFrame, places: dict[str, tuple[float, float]]) ->
         for name, place in places.items():
             look = every[name] | {"linestyle": "", "markersize": 5, "markeredgecolor": "white", "markeredgewidth": 0.6}
             (handles[name],) = ax.plot(*place, **look)
-        ax.set_title(literal(role))
+        ax.set_title(role)
+    axes[0].set_ylabel("distance in the weights" if len(places) > 1 else "radius")
     legend(figure, handles)
     return figure

@@ -47,6 +47,7 @@ def draw(kind: str, results: Results, options: Options) -> Figure:
         raise UserError(f"These runs have nothing that `plot {kind}` shows. `dbsharp measure` adds it.")
     figure = _LAYOUTS[kind](frame, metrics, options)
     legend(figure)
+    figure.align_ylabels()
     return figure
 
 

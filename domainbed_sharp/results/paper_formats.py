@@ -10,7 +10,7 @@ from domainbed_sharp.results.metrics import about
 from domainbed_sharp.results.paper_table import Entry, Line, PaperTable
 
 BOLD = " The best value of each column is bold."
-COLUMN_CHARACTERS = 100  # in a row, beyond which a column's width makes the type too small
+COLUMN_CHARACTERS = 70  # in a row, beyond which a column's width makes the type too small
 
 
 def rendered(table: PaperTable, form: str, label: str | None, wide: bool) -> str:

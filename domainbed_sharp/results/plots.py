@@ -45,7 +45,7 @@ def curves(
         mean, error = trials.mean(), trials.std(ddof=0) / np.sqrt(len(trials))
         (handles[label],) = ax.plot(mean, markevery=max(1, len(mean) // 6), **look)
         ax.fill_between(mean.index, mean - error, mean + error, color=look["color"], alpha=0.15, linewidth=0)
-    _label(ax.yaxis, metric, chosen[metric])
+    _label(ax.yaxis, metric, chosen.loc[chosen["step"] > 0, metric])  # an untrained model is flat by far
     ax.set_xlabel("step")
     return _finished(ax, handles, metric)
 
@@ -141,10 +141,10 @@ def bounds(
     """A bound against the true error, a point for each run. It covers the runs above the dashed line."""
     ax, handles, runs = _axes(frame, ax, bound), {}, _sound_runs(frame, step)
     for label, own, look in _series(frame, runs, bound, algorithms, by=_points_by(frame)):
-        (handles[label],) = ax.plot(100 * (1 - own["accuracy"]), 100 * own[bound], **_dots(look, markersize=2.5))
+        (handles[label],) = ax.plot(100 * (1 - own["accuracy"]), 100 * own[bound], **_dots(look, markersize=3))
     errors = 100 * (1 - np.linspace(runs["accuracy"].min(), runs["accuracy"].max()))
     ax.plot(errors, errors, color=GREY, linestyle="--", linewidth=0.8)
-    if runs[bound].max() > 3:
+    if runs[bound].max() > 20:
         ax.set_yscale("log")
         ax.minorticks_off()
     if runs[bound].max() > 1:
@@ -175,7 +175,7 @@ def forest(
     ax.set_yticks(range(len(labels)), [textwrap.fill(literal(label), 22) for label in labels])
     ax.set_ylim(len(labels) - 0.5, -0.5)
     points = " (points)" * about(metric).percent
-    ax.set_xlabel(textwrap.fill(f"{literal(_title(metric))}{points} minus {literal(baseline)}'s", 40))
+    ax.set_xlabel(textwrap.fill(f"Δ {literal(_title(metric))} from {literal(baseline)}{points}", 48))
     return ax
 
 
@@ -208,7 +208,8 @@ def _series(
 
 
 def _dots(look: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    return look | {"linestyle": "", "alpha": 0.8, "markeredgewidth": 0} | changes
+    dots = look | {"linestyle": "", "alpha": 0.8, "markeredgewidth": 0, "markersize": 3.8} | changes
+    return dots | {"markersize": dots["markersize"] * {"*": 1.6, "X": 1.2, "P": 1.2, "D": 0.85}.get(dots["marker"], 1)}
 
 
 def _scaled(values: Any, metric: str) -> Any:
@@ -221,11 +222,8 @@ def _title(metric: str) -> str:
 
 
 def _label(axis: Any, metric: str, values: pd.Series) -> None:
-    sharpness = "Sharpness" in about(metric).title
-    axis.set_label_text(
-        literal(f"sharpness ({metric})" if sharpness else _title(metric)) + " (%)" * about(metric).percent
-    )
-    if not about(metric).percent:
+    axis.set_label_text(literal(_title(metric)) + " (%)" * about(metric).percent)
+    if not about(metric).percent and values.max() > 10 * values.min():
         log_axis(axis, values)
 
 

@@ -23,7 +23,7 @@ from domainbed_sharp.results.document import Document
 from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.layouts import Options
 from domainbed_sharp.results.prediction import predict, prediction_tables
-from domainbed_sharp.results.selection import RULES
+from domainbed_sharp.results.selection import RULES, trained
 from domainbed_sharp.results.summary import summaries_of
 from domainbed_sharp.results.tables import DEFAULT_METRICS, result_tables
 
@@ -97,7 +97,7 @@ def _figures(results: Results, options: Options) -> Iterator[tuple[str, str, str
             own = replace(options, dataset=dataset, algorithms=labels[:MAX_CURVES] if kind == "curves" else None)
             with suppress(UserError):  # the sweep has nothing that this figure shows
                 yield dataset, name, caption, layouts.draw(kind, results, own)
-        curves = _curves(results.checkpoints, runs)
+        curves = _curves(results.checkpoints, trained(runs))
         if curves["step"].nunique() > 1:
             caption = "each environment's sharpness over training, for the first target and draw, averaged over trials."
             yield dataset, "environments", caption, figures.sharpness_over_training(curves, environments)

@@ -115,7 +115,7 @@ def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
     chosen = RULES[rule].choose(narrow)
     best = single(trained(narrow)).groupby(GROUP)["accuracy"].max().rename("best")
     regret = chosen[GROUP].join(best, on=GROUP)["best"] - chosen["accuracy"]
-    return frame.loc[chosen.index].assign(regret=regret, worst_accuracy=_worst(chosen))
+    return frame.loc[chosen.index].copy().assign(regret=regret, worst_accuracy=_worst(chosen))
 
 
 def _worst(chosen: pd.DataFrame) -> pd.Series:
