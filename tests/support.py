@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -222,3 +224,11 @@ def level(target, source=0.9, env=0, n_envs=4):
 def bound_row(name, value, step=0, env=0, status="conditional", reads="target_inputs", **more):
     where = {"step": step, "env": env, "bound": name, "loss": "zero_one"}
     return where | {"value": value, "status": status, "reads": reads, "delta": 0.05, "terms": {"shift": value}} | more
+
+
+def blocks(page, kind):
+    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def command_lines(block):
+    return [shlex.split(line)[1:] for line in block.replace("\\\n", " ").splitlines()]

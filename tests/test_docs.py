@@ -1,25 +1,16 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-import shlex
 
 import pytest
-from support import ROOT, python, rows
+from support import ROOT, blocks, command_lines, python, rows
 
 from domainbed_sharp import bounds
 from domainbed_sharp.scripts.main import COMMANDS, run
 from domainbed_sharp.sweep import commands
 from domainbed_sharp.sweep.spec import read_spec
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, kind):
-    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-def command_lines(block):
-    return [shlex.split(line)[1:] for line in block.replace("\\\n", " ").splitlines()]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -31,7 +22,7 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], link
-    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash quick")], ids=lambda page: page.name)

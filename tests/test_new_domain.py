@@ -190,6 +190,8 @@ def test_every_awkward_name_comes_back(home, dbsharp, tmp_path):
 def test_skipping_cannot_improve_the_certificate(dbsharp, out):
     assert certified(dbsharp, out)["value"] == 1
     first, _, *others = labelled(out)
+    save(out, [])
+    assert certified(dbsharp, out)["missing"] == 15
     save(out, [[first[0], " "], *others])
     found = certified(dbsharp, out)
     assert (found["n"], found["errors"], found["blank"], found["missing"]) == (15, 2, 1, 1)

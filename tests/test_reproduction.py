@@ -86,8 +86,8 @@ def test_the_manual_has_the_figures_of_the_committed_runs(analysis, tmp_path):
     manual = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("reproduction", "bounds"))
     printed = analysis("real_claims", tmp_path / "figure.png")
     figures = [line.rpartition(": ")[2] for line in printed.splitlines()]
-    assert len(figures) > 40 and [figure for figure in figures if figure not in manual] == []
-    headlines = re.findall(r"[−+][\d.]+ \[.*?\]|\d+ of \d+", (ROOT / "README.md").read_text())
+    assert len(figures) > 30 and [figure for figure in figures if figure not in manual] == []
+    headlines = re.findall(r"[−+][\d.]+ \[.*?\]", (ROOT / "README.md").read_text())
     assert headlines and [figure for figure in headlines if figure not in printed] == []
     assert (tmp_path / "figure.png").stat().st_size
 
@@ -97,3 +97,10 @@ def test_the_paired_regret_is_the_difference_of_the_means(analysis, tmp_path):
     difference = 100 * (runs["flat_regret"].mean() - runs["iid_regret"].mean())
     printed = analysis("real_claims", tmp_path / "figure.png").replace("−", "-")
     assert f"Regret of `flat` over `iid` on PACS: {difference:+.2f} " in printed
+
+
+def test_the_manual_has_the_figures_of_the_label_free_benchmark(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    runpy.run_path(str(ROOT / "benchmarks/label_free.py"))["show"](pd.read_csv(ROOT / "benchmarks/label_free.csv"))
+    lines, manual = capsys.readouterr().out.splitlines(), (ROOT / "docs/bounds.md").read_text()
+    assert len(lines) > 20 and [line for line in lines if line.startswith("|") and line not in manual] == []

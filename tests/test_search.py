@@ -106,6 +106,12 @@ def test_runs_that_start_together_probe_once(dbsharp, tmp_path):
     )
 
 
+def test_a_probe_fits_the_features_that_live_batch_norm_gives_in_training(dbsharp, tmp_path):
+    flags = ["--steps", 1, "--hparams", '{"backbone": "cnn"}', "--bounds", "--shared_start", "probe"]
+    dbsharp("train", *TINY, *flags, "--output_dir", tmp_path / "run")
+    assert rows(tmp_path / "run/results.jsonl")[0]["loss"] < 0.7 * np.log(10)
+
+
 def test_a_head_that_is_not_trained_is_not_probed(host, dbsharp, tmp_path):
     if "ERMPlusPlus" not in host.bases:
         pytest.skip("ERMPlusPlus is not in this checkout")

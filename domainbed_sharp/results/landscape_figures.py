@@ -28,7 +28,9 @@ def radius_figure(table: pd.DataFrame) -> Figure:
             rise = losses - losses.loc[0]
             mean, low, high = (getattr(rise, how)(axis=1, skipna=False) for how in ("mean", "min", "max"))
             (handles[run],) = ax.plot(mean, markersize=2.5, **every[run])
-            ax.fill_between(rise.index, low, high, color=every[run]["color"], alpha=0.3 / len(every) ** 0.7, linewidth=0)
+            ax.fill_between(
+                rise.index, low, high, color=every[run]["color"], alpha=0.3 / len(every) ** 0.7, linewidth=0
+            )
             rises += list(mean.dropna())
         ax.set(title=role, xlabel="radius")
     if max(rises, default=0) > 30:  # a loss that explodes would flatten everything before it

@@ -208,7 +208,7 @@ def _series(
 
 
 def _dots(look: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    dots = look | {"linestyle": "", "alpha": 0.8, "markeredgewidth": 0, "markersize": 3.8} | changes
+    dots: dict[str, Any] = look | {"linestyle": "", "alpha": 0.8, "markeredgewidth": 0, "markersize": 3.8} | changes
     return dots | {"markersize": dots["markersize"] * {"*": 1.6, "X": 1.2, "P": 1.2, "D": 0.85}.get(dots["marker"], 1)}
 
 

@@ -54,11 +54,10 @@ class Task:
         return None
 
 
-def _achieved(jobs: list[Job]) -> list[int]:
-    """For each job the steps that are saved, or -1 once it is done."""
-    folders = [job.folder for job in jobs]
-    saved = [folder.read_description().progress if folder.state.exists() else None for folder in folders]
-    return [-1 if f.done.exists() else p.saved if p else 0 for f, p in zip(folders, saved, strict=True)]
+def _achieved(jobs: list[Job]) -> list[tuple[bool, int]]:
+    """For each job whether it is done, and the steps that are saved."""
+    saved = [job.folder.read_description().progress if job.folder.state.exists() else None for job in jobs]
+    return [(job.folder.done.exists(), own.saved if own else 0) for job, own in zip(jobs, saved, strict=True)]
 
 
 def _of_this_task(field: str) -> str:

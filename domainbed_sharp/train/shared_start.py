@@ -3,6 +3,7 @@
 import math
 import sys
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from domainbed_sharp.algorithms.batch_norm import unfrozen_names
 from domainbed_sharp.algorithms.composite import predictor_of
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.run import Run
@@ -17,7 +19,7 @@ from domainbed_sharp.measures.head import HeadPass, HeadTap, NoHead
 from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.description import DataPrint
-from domainbed_sharp.state.isolation import evaluating, forked_generators, preserved_buffers
+from domainbed_sharp.state.isolation import evaluating, forked_generators, preserved_buffers, preserved_modes
 from domainbed_sharp.state.weights import predicting_tensors
 
 PROBE_EXAMPLES = 50_000  # at most, over all sources
@@ -33,11 +35,12 @@ def share_start(run: Run, data: DataPrint, sweep: Path) -> str:
     def fingerprint() -> str:
         return digest(t.detach().float().cpu().numpy().tobytes() for t in predicting_tensors(model, x).values())
 
+    live = unfrozen_names(model)
     with forked_generators(0), evaluating(model), preserved_buffers(model), torch.no_grad():
         if run.execution.shared_start == "probe":
             split = [run.args[name] for name in ("trial_seed", "holdout_fraction")]
-            key = digest([fingerprint(), data, tuple(run.dataset.input_shape), run.targets, split])
-            _take_probed_head(run, _trained_head(model, x), sweep / ".dbsharp" / "probes" / f"{key}.pt")
+            key = digest([fingerprint(), data, tuple(run.dataset.input_shape), run.targets, split, live])
+            _take_probed_head(run, _trained_head(model, x), live, sweep / ".dbsharp" / "probes" / f"{key}.pt")
         return fingerprint()
 
 
@@ -53,12 +56,12 @@ def _trained_head(model: Any, x: Tensor) -> HeadPass:
     return found
 
 
-def _take_probed_head(run: Run, found: HeadPass, path: Path) -> None:
+def _take_probed_head(run: Run, found: HeadPass, live: list[str], path: Path) -> None:
     """The first run to come trains it. The others wait, so that all have the same bits on any machine."""
     with locks.holding(path.with_suffix(".lock"), patience=math.inf):
         if not path.exists():
             print("Probing the head, once for this dataset, target and trial.", file=sys.stderr)
-            head = fitted_head(*_source_features(run), len(found.weight), found.bias is not None)
+            head = fitted_head(*_source_features(run, live), len(found.weight), found.bias is not None)
             with files.replacing(path) as aside:
                 torch.save([part.cpu() for part in head], aside)
     weight, bias = torch.load(path, weights_only=True)
@@ -67,14 +70,25 @@ def _take_probed_head(run: Run, found: HeadPass, path: Path) -> None:
         found.head.bias.copy_(bias / found.scale)
 
 
-def _source_features(run: Run) -> tuple[Tensor, Tensor]:
-    """Of the source in-splits alone, so that the probe chooses nothing on the validation examples."""
+def _source_features(run: Run, live: list[str]) -> tuple[Tensor, Tensor]:
+    """Of the source in-splits alone, so that the probe chooses nothing on the validation examples.
+
+    The `live` BatchNorm layers normalise mixed batches, as they will in training. Their stored statistics may be
+    those of another dataset, under which the head would be fitted to features that training never sees.
+    """
     model, batches = predictor_of(run.algorithm), []
     tap, limit = HeadTap(model), PROBE_EXAMPLES // len(run.source_envs)
-    for env in run.source_envs:
-        for x, y, _ in run.unaugmented((env, "in")).in_order(run.eval_batch_size, seed=0, limit=limit):
-            found: Any = tap(partial(model.predict, x.to(run.device)))[1]
-            batches.append((found.features.float().clone(), y.to(run.device)))
+    passes = [
+        run.unaugmented((env, "in")).in_order(run.eval_batch_size, seed=0, limit=limit) for env in run.source_envs
+    ]
+    with preserved_modes(model), preserved_buffers(model):
+        for name in live:
+            model.get_submodule(name).train()
+        for parts in zip(*passes, strict=False) if live else zip(chain(*passes)):
+            x, y = (torch.cat([part[column] for part in parts]).to(run.device) for column in range(2))
+            if len(y) > 1 or not live:
+                found: Any = tap(partial(model.predict, x))[1]
+                batches.append((found.features.float().clone(), y))
     return torch.cat([features for features, _ in batches]), torch.cat([y for _, y in batches])
 
 

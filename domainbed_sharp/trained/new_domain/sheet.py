@@ -66,7 +66,7 @@ def read_labels(path: Path, sample: Sample) -> dict[str, str | None]:
     rows = _rows(path, pictures)
     first = next((number for number, row in enumerate(rows) if any(map(pictures.find, row))), len(rows))
     if first == len(rows):
-        if any(_path_key(cell) == "path" for row in rows for cell in row) and sum(map(any, rows)) == 1:
+        if any(_path_key(cell).startswith("path") for row in rows for cell in row) and sum(map(any, rows)) == 1:
             return {}
         raise UserError(f"{path} names none of the sampled pictures. Save the sheet that `predict` wrote as CSV UTF-8.")
     path_column = next(index for index, cell in enumerate(rows[first]) if pictures.find(cell))

@@ -1,0 +1,78 @@
+"""Every command of the manual's guides runs, on a few small pictures and for a few steps."""
+
+import json
+
+import pytest
+from support import ROOT, blocks, command_lines, few_photographs, image_tree
+
+from domainbed_sharp import load_results
+from domainbed_sharp.scripts.main import run
+
+SMALL = [
+    "--hparams",
+    json.dumps({"backbone": "cnn", "image_size": 8, "batch_size": 2, "freeze_bn": True}),
+    "--steps",
+    2,
+]
+SMALLER = {
+    "sweep launch": [
+        *SMALL,
+        "--n_trials",
+        1,
+        "--n_hparams",
+        2,
+        "--fast",
+        "--skip_confirmation",
+        "--bounds",
+        "disagreement",
+        "atc",
+    ],
+    "train": SMALL,
+    "landscape": ["--points", 2, "--directions", 1],
+    "measure": ["--measure_samples", 2, "--measure_params", "classifier.*"],
+}
+
+
+@pytest.fixture
+def follow(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+
+    def commands(page, **names):
+        for words in (words for block in blocks(ROOT / f"docs/{page}.md", "bash") for words in command_lines(block)):
+            words = words[: words.index(">")] if ">" in words else words
+            words += [flag for start, flags in SMALLER.items() if " ".join(words).startswith(start) for flag in flags]
+            assert run([str(names.get(word, word)) for word in words]) == 0, (words, capsys.readouterr().err)
+        return capsys.readouterr().out
+
+    return commands
+
+
+def test_from_a_fork_to_a_paper(checkout, test_data, follow, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOMAINBED_PATH", str(checkout.root))
+    few_photographs(test_data, tmp_path / "DATA")
+    fork = {"~/DomainBed": checkout.root, "Mine": "CORAL", "Mine+SWAD": "CORAL+SWAD", "SAM": "ERM"}
+    assert "ok: training" in follow("own-algorithm", **fork)
+    runs = load_results("OUT").query("last and test_env == 0 and hparams_seed == 0").set_index("algorithm")["run"]
+    assert "CORAL [ensemble]" in runs
+    assert "SWAD (ours)" in follow("paper", ERM_RUN=runs["ERM"], SWAD_RUN=runs["SWAD"])
+    exec(blocks(ROOT / "docs/paper.md", "python")[0], {})
+    assert all((tmp_path / name).stat().st_size for name in ("mine.pdf", "lr.pdf", "line/landscape.pdf"))
+    assert "-- adaptive_worst" in follow("choosing", OUT=runs["SWAD"])
+    for path in (tmp_path / runs["ERM"]).iterdir():
+        if path.name not in ("results.jsonl", "model.pkl", "done"):  # what plain DomainBed leaves
+            path.unlink()
+    assert "1 runs measured" in follow("existing-sweep", SWEEP=runs["ERM"], doctor="list", **fork)
+
+
+def test_a_spec_for_gpus_and_slurm(checkout, follow, tmp_path, monkeypatch):
+    """The launchers themselves have tests of their own."""
+    monkeypatch.setenv("DOMAINBED_PATH", str(checkout.root))
+    (tmp_path / "pacs.toml").write_text(blocks(ROOT / "docs/fast-sweeps.md", "toml")[0])
+    (tmp_path / "OUT").mkdir()
+    assert follow("fast-sweeps", multi_gpu="dummy", slurm="dummy").count("grid_search") == 3 * 2 * 4 * 2
+
+
+def test_from_folders_to_a_certificate(follow, tmp_path):
+    image_tree(tmp_path / "PICTURES")
+    assert "error is at most 100.0%" in follow("new-domain", NEW="PICTURES/a")
