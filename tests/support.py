@@ -136,9 +136,14 @@ def random_batches(seed, n_domains=3, size=6, shape=(1, 8, 8), n_classes=3):
     ]
 
 
+def backbone_for(name):
+    return "timm:test_resnet" if "MIRO" in name else "cnn"
+
+
 def build(engine, name, n_steps=4, shape=(1, 8, 8), **hparams):
     """An algorithm on random data, from seed 0, ready for `update`."""
-    hparams = engine.registry_hparams(name, "RotatedMNIST5k", None) | {"backbone": "cnn", "batch_size": 6} | hparams
+    network = {"backbone": backbone_for(name), "batch_size": 6}
+    hparams = engine.registry_hparams(name, "RotatedMNIST5k", None) | network | hparams
     seed_everything(0)
     with engine.building(hparams, pretrained=False):
         algorithm = engine.make_algorithm(name, shape, 3, 3, hparams)

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from support import build, random_batches, same_state, trained
+from support import backbone_for, build, random_batches, same_state, trained
 from torch import nn
 from torch.nn import functional as F
 
@@ -38,7 +38,7 @@ class TestContract:
     def test_its_state_is_its_predictor_in_the_form_of_erm(self, name):
         algorithm, plain, x = (
             trained(ENGINE, name, average_bn_batches=2).eval(),
-            build(ENGINE, "ERM").eval(),
+            build(ENGINE, "ERM", backbone=backbone_for(name)).eval(),
             torch.ones(2, 1, 8, 8),
         )
         plain.load_state_dict(algorithm.state_dict())

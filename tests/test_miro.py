@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from support import assert_same_run, build, few_photographs, fork_with, python, random_batches, rows, saved_weights
+from support import assert_same_run, build, few_photographs, random_batches, rows, saved_weights
 from torch.nn import functional as F
 
 from domainbed_sharp import UserError
@@ -105,10 +105,8 @@ def test_it_resumes_and_exports_what_erm_does(
     assert record["hparams"]["miro_lambda"] == 0.01 and record["miro_penalty"] != 0
 
 
-def test_a_forks_own_miro_stays_its_own(checkout, tmp_path):
-    env = fork_with(checkout, tmp_path, algorithms="\nclass MIRO(ERM):\n    pass\n")
+def test_a_forks_own_miro_stays_its_own(host, dbsharp, tmp_path, monkeypatch):
+    monkeypatch.setitem(host.bases, "MIRO", type("MIRO", (host.bases["ERM"],), {}))
     flags = ["--dataset", "Debug28", "--steps", 1, "--hparams", '{"backbone": "mlp"}', "--fast", "--bounds"]
-    python(
-        "-m", "domainbed_sharp", "train", "--algorithm", "MIRO+SAM", *flags, "--output_dir", tmp_path / "run", env=env
-    )
-    assert "miro_lambda" not in rows(tmp_path / "run/results.jsonl")[0]["hparams"]
+    dbsharp("train", "--algorithm", "MIRO+SAM", *flags, "--output_dir", tmp_path)
+    assert "miro_lambda" not in rows(tmp_path / "results.jsonl")[0]["hparams"]

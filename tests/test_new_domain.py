@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 from scipy import stats
-from support import TINY, few_photographs, fork_with, image_tree, python
+from support import ROOT, TINY, described, few_photographs, fork_with, image_tree, python
 
 from domainbed_sharp import open_run
 from domainbed_sharp.bounds.concentration import clopper_pearson, hypergeometric_limit
@@ -245,3 +245,25 @@ def test_both_limits_cover_in_simulation(rate, population, n):
     own = np.array([hypergeometric_limit(k, n, population, 0.05) for k in range(n + 1)])[seen]
     assert (domain >= rate).mean() >= 0.945 and (own >= folders.sum(1)).mean() >= 0.945
     assert (own / population).mean() < domain.mean()
+
+
+def test_a_probed_miro_is_combined_drawn_and_predicts_on_a_pretend_gpu(host, test_data, tmp_path):
+    few_photographs(test_data, tmp_path)
+    (tmp_path / "commands.py").write_text("""
+import glob, json, timm
+from domainbed_sharp.scripts.main import run
+create = timm.create_model
+timm.create_model = lambda name, pretrained, **named: create(name, **named)
+hparams = json.dumps({"backbone": "timm:test_resnet", "image_size": 16, "batch_size": 2}, separators=",:")
+train = f"train --dataset PACS --data_dir . --algorithm MIRO --fast --steps 2 --shared_start probe --hparams {hparams}"
+for seed in range(2):
+    assert run(f"{train} --bounds atc --hparams_seed {seed} --seed {seed} --output_dir out/{seed}".split()) == 0
+assert run("combine --input_dir out --method ensemble greedy_soup --bn_batches 1".split()) == 0
+for kind in ("line --run out/0 out/1", "plane --run out/0 --bn_batches 1"):
+    assert run(f"landscape {kind} --points 2 --output_dir drawn".split()) == 0
+for folder in glob.glob("out/*_*"):
+    assert run(f"predict --run {folder} --images PACS/photo --output_dir predicted".split()) == 0
+""")
+    printed = python(ROOT / "tests/pretend_cuda.py", "commands", cwd=tmp_path, env={"PYTHONPATH": "."})
+    assert printed.stdout.count("classified 6 pictures") == 2
+    assert described(next(tmp_path.glob("out/ensemble*")))["execution"]["device"] == "cuda"

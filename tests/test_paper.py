@@ -184,5 +184,5 @@ def test_the_report_opens_with_its_findings(sweep, dbsharp, tmp_path):
     best, lead, flatter, flatness, bound, care = re.findall("<li>(.*?)</li>", page.partition("<h2>Warnings")[0])
     assert best.startswith("SAM is the best here, with a mean accuracy of 69.6%")
     assert lead.startswith("Its lead over ERM is +10.1 points") and "beyond noise" in lead
-    assert "flatter models are more accurate" in flatness and "108 of 108" in bound and "Mind 100%" in care
+    assert "no clear link" in flatness and "108 of 108" in bound and care.endswith("(see w1 below).")
     assert flatter.startswith("SAM is clearly flatter")

@@ -151,7 +151,8 @@ def test_streamed_readout_equals_the_whole_and_keeps_a_bounded_sample():
     logits = head(x).detach().double()
     losses = F.cross_entropy(logits, y, reduction="none")
     margins = [row[c] - max(v for i, v in enumerate(row) if i != c) for row, c in zip(logits.tolist(), y, strict=True)]
-    whole = sharpness(head, [(x, y)])
+    whole, (confidence, predicted) = sharpness(head, [(x, y)]), logits.softmax(1).max(1)
+    excess, bins = confidence - (predicted == y).double(), (15 * confidence).ceil()
     assert readout.measures() == pytest.approx(
         {
             "n": 5000,
@@ -161,6 +162,7 @@ def test_streamed_readout_equals_the_whole_and_keeps_a_bounded_sample():
             "entropy": torch.distributions.Categorical(logits=logits).entropy().mean().item(),
             "margin": np.mean(margins),
             "top_class_share": logits.argmax(1).bincount().max().item() / 5000,
+            "calibration_error": sum(abs(excess[bins == index].sum().item()) for index in range(16)) / 5000,
         },
         1e-5,
     )

@@ -194,7 +194,7 @@ def test_report_stands_alone_and_draws_in_a_browser(simpson, dbsharp, tmp_path):
     page = Page(report.read_text())
     assert all(link.startswith("data:") for link in page.links)
     assert "<img src=x>$^$" in page.text and "flatter models are less accurate" in page.text
-    assert sorted(path.suffix for path in (tmp_path / "figures").iterdir()) == sorted([".pdf", ".png", ".svg"] * 4)
+    assert sorted(path.suffix for path in (tmp_path / "figures").iterdir()) == sorted([".pdf", ".png", ".svg"] * 6)
 
     if not shutil.which("chromium"):
         pytest.skip("the rest needs chromium")
@@ -208,7 +208,7 @@ def test_report_stands_alone_and_draws_in_a_browser(simpson, dbsharp, tmp_path):
     shown = subprocess.run(
         ["chromium", *flags, "--dump-dom", report.as_uri()], capture_output=True, text=True, timeout=120
     )
-    assert "<title>4 drawn, overflow false</title>" in shown.stdout
+    assert "<title>6 drawn, overflow false</title>" in shown.stdout
 
 
 def test_report_of_a_sweep_without_our_files(dbsharp, tmp_path):

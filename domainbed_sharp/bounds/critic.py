@@ -116,9 +116,8 @@ def signed_logistic(samples: list[NDArray], signs: tuple[int, ...]) -> NDArray:
 
     def loss(slopes: NDArray) -> tuple[float, NDArray]:
         margins = rows @ slopes
-        return shares @ np.logaddexp(0, -margins) + ridge @ slopes**2, 2 * ridge * slopes - shares * expit(
-            -margins
-        ) @ rows
+        gradient = 2 * ridge * slopes - shares * expit(-margins) @ rows
+        return shares @ np.logaddexp(0, -margins) + ridge @ slopes**2, gradient
 
     limits = [(0 if sign > 0 else None, 0 if sign < 0 else None) for sign in (*signs, 0)]
     return minimize(loss, np.zeros(len(limits)), jac=True, bounds=limits).x

@@ -44,7 +44,7 @@ class Member:
     run: str  # its folder's name
     stamp: str  # a fingerprint of its records
     step: Index = 0
-    choices: Count | None = 1  # the models among which its validation examples chose that step; None is unknown
+    choices: Index | None = 1  # the models among which its validation examples chose that step; None is unknown
     used: bool = False
 
 

@@ -1,6 +1,7 @@
 """What the statistics say, in plain sentences."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -13,6 +14,21 @@ from domainbed_sharp.results.correlation import MIN_DRAWS
 from domainbed_sharp.results.document import number
 from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.prediction import Prediction, tau_text
+
+# What a kind of warning means for a reader of the findings. The warning itself gives the cause and the mend.
+_CONCERNS = {
+    kind: concern
+    for concern, kinds in {
+        "Some runs are absent, so the cells had unequal choice": "failed unfinished missing damaged format members",
+        "The algorithms differ in more than their method": "unequal_draws settings data hparams",
+        "Not all runs were trained with the same code or device": "code device",
+        "Some models have learnt next to nothing, which makes them look flat": "near_chance collapsed diverged",
+        "SWAD averaged less than it should": "no_valley",
+        "Half precision has blurred a step rule": "bf16_perturbation",
+        "Some measures or bounds are absent, or were computed differently": "not_measured bound_settings",
+    }.items()
+    for kind in kinds.split()
+}
 
 
 def findings(
@@ -89,9 +105,11 @@ def _cautions(results: Results, dataset: str, selection: str, warnings: list[War
     trials = results.selected(selection).query("dataset == @dataset")["trial_seed"].nunique()
     found = [f"There {'is only 1 trial' if trials == 1 else f'are only {trials} trials'}."] * (trials < 3)
     found += ["`oracle` chooses by the target's labels, so its accuracies are too high."] * (selection == "oracle")
-    own = [(i, each) for i, each in enumerate(warnings, start=1) if not each.cells or each.concerns(dataset, None)]
-    found += [f"{each.cause.split('. ')[0].rstrip('.')} (w{index})." for index, each in own[:3]]
-    found += [f"{len(own) - 3} more warnings are below."] * (len(own) > 3)
+    numbers: dict[str, list[str]] = defaultdict(list)
+    for index, each in enumerate(warnings, start=1):
+        if not each.cells or each.concerns(dataset, None):
+            numbers[_CONCERNS.get(each.kind, "Some runs need a second look")].append(f"w{index}")
+    found += [f"{concern} (see {', '.join(own)} below)." for concern, own in numbers.items()]
     return f"Be careful. {' '.join(found)}" if found else "The sweep gives no warning."
 
 
