@@ -188,7 +188,7 @@ def test_every_awkward_name_comes_back(home, dbsharp, tmp_path):
 
 
 def test_skipping_cannot_improve_the_certificate(dbsharp, out):
-    assert certified(dbsharp, out)["value"] == 1
+    assert certified(dbsharp, out)["value"] == 1 and "has no label" in certified(dbsharp, out)["notes"][0]
     first, _, *others = labelled(out)
     save(out, [])
     assert certified(dbsharp, out)["missing"] == 15

@@ -171,6 +171,15 @@ def test_a_figure_is_a_columns_width_with_its_fonts(sweep, dbsharp, tmp_path, ki
     assert b"/MediaBox [ 0 0 237.6 " in content and b"FontFile2" in content and b"/Subtype /Image" not in content
 
 
+def test_a_table_of_some_targets_says_so_and_a_tie_has_no_winner(dbsharp, tmp_path):
+    for name in ("ERM", "SAM"):
+        write_run(tmp_path / name, {0: level(0.5)}, algorithm=name)
+    assert "Results on 1 of the 4 targets of PACS" in dbsharp("table", "--input_dir", tmp_path).out
+    assert "every target" in dbsharp("table", "--input_dir", tmp_path, "--averages", "worst_accuracy", status=2).err
+    dbsharp("report", "--input_dir", tmp_path, "--output", tmp_path / "report.html")
+    assert "ERM, SAM tie for the best" in (tmp_path / "report.html").read_text()
+
+
 def test_sixteen_algorithms_look_different():
     found = plotting.looks([*plotting.USUAL[2:], *(f"Mine{number}" for number in range(10))])
     assert len({(look["color"], look["marker"]) for look in found.values()}) == 16

@@ -61,6 +61,9 @@ def _best(results: Results, dataset: str, selection: str, pairs: pd.DataFrame | 
     if len(ranked) == 1:
         yield f"{best} is the only algorithm. Its mean accuracy is {figure}."
         return
+    if len(level := [label for label, mean in ranked.items() if math.isclose(mean, ranked.iloc[0])]) > 1:
+        yield f"{listed(level)} tie for the best mean accuracy, {figure} under `{selection}` selection."
+        return
     yield f"{best} is the best here, with a mean accuracy of {figure} under `{selection}` selection."
     against = [] if pairs is None else pairs.query("algorithm == @best and metric == 'accuracy'").to_dict("records")
     if ranked.index[1] not in [row["baseline"] for row in against]:
@@ -74,7 +77,8 @@ def _best(results: Results, dataset: str, selection: str, pairs: pd.DataFrame | 
 def _lead(row: dict) -> str:
     lead = f"Its lead over {row['baseline']} is {number(row['difference'], True, True)} points"
     if math.isnan(row["low"]):
-        return f"{lead}. Without a spread over trials, that cannot be told from noise."
+        why = "There is one trial" if row["trials"] == 1 else "It is the same in every trial"
+        return f"{lead}. {why}, so the noise cannot be estimated."
     lead += f" (95% interval {number(row['low'], True, True)} to {number(row['high'], True, True)})"
     if row["verdict"] in ("higher", "lower"):
         return f"{lead}. That is beyond noise, also after correcting for the number of comparisons."

@@ -111,6 +111,9 @@ def paper_table(results: Results, layout: Layout) -> PaperTable:
     for warning in (each for each in warnings if not each.cells):
         _mark(table.footnotes, warning.cause)
     where = dataset or ", ".join(results.environments)
+    shown = len({column.test_env for column in columns} - {None})
+    if dataset and 0 < shown < len(results.environments[dataset]):
+        where = f"{shown} of the {len(results.environments[dataset])} targets of {dataset}"
     table.caption = _caption(runs[runs["algorithm"].isin(labels)], layout, where, metrics, table.lines)
     return table
 
@@ -121,6 +124,10 @@ def _columns(results: Results, runs: Any, dataset: str | None, metrics: list[str
     run = set(single(runs)["test_env_name" if dataset else "dataset"])
     parts = [Column("", n, i, dataset or n, n if dataset else None) for i, n in enumerate(names) if n in run]
     average = [Column("", AVERAGE, len(names), dataset, None)] * (len(parts) == len(names) > 1)
+    if dataset and not average and "worst_accuracy" in metrics:
+        raise UserError(
+            f"worst_accuracy needs every target of {dataset}, and only {len(parts)} of {len(names)} were run."
+        )
     narrow = {*metrics} - {*full} | ({"worst_accuracy"} if dataset else set())
     return [c._replace(metric=m) for m in metrics for c in (average or parts if m in narrow else parts + average)]
 

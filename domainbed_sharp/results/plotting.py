@@ -57,12 +57,13 @@ def looks(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
     >>> looks(["ERM", "Mine"])["Mine"] == looks(["Mine", "SAM", "ERM"])["Mine"]
     True
     """
+    # Black and grey are given out last, so that a user's own algorithm stands out.
     users, found, n = [0] * len(COLOURS), {}, len(COLOURS)
     for label in sorted(set(labels), key=lambda label: (label not in USUAL, label)):
         first = USUAL.index(label) if label in USUAL else zlib.crc32(label.encode(errors="replace"))
         colour = min(
             ((first + step) % n for step in range(n)),
-            key=lambda each: users[each] + 0.5 * (USUAL[each] == "ERM" != label),
+            key=lambda each: users[each] + 0.5 * (USUAL[each] in ("ERM", "Mixup") and label != USUAL[each]),
         )
         found[label] = series(colour + n * users[colour]) | {"linestyle": DASHES[users[colour] % len(DASHES)]}
         users[colour] += 1

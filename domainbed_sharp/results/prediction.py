@@ -108,6 +108,8 @@ def _notes(prediction: Prediction) -> list[str]:
         f"A τ needs {MIN_RUNS} runs in a group. Its 95% bootstrap interval resamples draws of seed and "
         f"hyper-parameters, and needs {MIN_DRAWS} of them for each algorithm and test environment in it.",
     ]
+    if prediction.correlations.query("scope == 'within'")["low"].isna().any():
+        notes.insert(0, "A τ without an interval rests on too few runs to show a link, however large it is.")
     if (prediction.coverage["reads"] == "target_labels").any():
         notes.append(
             "A bound that reads target labels is not ranked, and is checked on the target's out-split. That error is "

@@ -1,7 +1,6 @@
 """The hyper-parameters that a selection rule chose, and whether they lie at the edge of what was searched."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -75,10 +74,10 @@ def winner_tables(
         rows = [
             [
                 f"{record['test_env']}, trial {record['trial']}",
-                *(_shown(record[PREFIX + name]) + f" ({sides.get(name)})" * (name in sides) for name in names),
+                *(_shown(record[PREFIX + name]) + f" ({sides.get(name)} edge)" * (name in sides) for name in names),
                 *(str(record[name]) for name in ("hparams_seed", "step")),
                 number(record["val_accuracy"], True) + document.marks(dataset, label, record["test_env"]),
-                Path(record["run"]).name,
+                record["run"],
             ]
             for record, sides in zip(own, edges, strict=True)
         ]
@@ -86,10 +85,12 @@ def winner_tables(
         document.tables.append(Table(f"{dataset}, {label}, selection {rule}", columns, [("", rows)]))
         tried = frame[(frame["dataset"] == dataset) & ((frame["algorithm"] == label) | (frame["family"] == label))]
         for (name, side), count in Counter(each for sides in edges for each in sides.items()).most_common():
+            if 2 * count <= len(own):  # among few draws, chance alone puts some winners at an edge
+                break
             low, high = map(_shown, tried[PREFIX + name].dropna().agg(["min", "max"]))
             document.notes.append(
                 f"{dataset}, {label}: in {count} of {len(own)} cases the winning {name} lies at the {side} edge of its "
-                f"search range, {low} to {high}." + " A wider range may do better." * (2 * count >= len(own))
+                f"search range, {low} to {high}. A wider range may do better."
             )
     document.notes.append(
         "Only the hyper-parameters that vary are shown. A search range is that of the values which the sweep tried, "

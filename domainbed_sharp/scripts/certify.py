@@ -21,4 +21,4 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from domainbed_sharp.trained.new_domain.certificate import certify
 
     found = certify(args.input_dir, args.delta)
-    print(json.dumps(asdict(found), indent=1) if args.format == "json" else "\n".join([found.sentence, *found.notes]))
+    print(json.dumps(asdict(found), indent=1) if args.format == "json" else "\n".join([*found.notes, found.sentence]))

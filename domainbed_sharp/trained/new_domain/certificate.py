@@ -52,6 +52,8 @@ def certify(folder: Path, delta: float | None) -> Certificate:
         for what, paths in (("Blank labels", blank), ("Rows that were deleted or renamed", missing))
         if paths
     ]
+    if not any(labels.values()):
+        notes = [f"{folder / SHEET} has no label, so every row counts as an error. Has the sheet been saved there?"]
     value, most = clopper_pearson(errors, n, delta), hypergeometric_limit(errors, n, population, delta)
     sentence = (
         f"With {errors} error{'s' * (errors != 1)} in {n} random pictures, and with {100 * (1 - delta):g}% "

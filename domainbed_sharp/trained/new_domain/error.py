@@ -55,7 +55,7 @@ def error_sentences(rows: list[Row]) -> list[str]:
         )
         sentences += [f"Its assumption is in doubt here. {bound['flag']}"] if "flag" in bound else []
     if source["value"] is not None:
-        sentences.append(f"On pictures like the sources' it is at most {rounded_up(source['value'])} (`worst_source`).")
+        sentences.append(f"On the source domains the error is at most {rounded_up(source['value'])} (`worst_source`).")
     reasons = {row["reason"]: None for row in rows if row["value"] is None}
     for reason in reasons:
         names = [row["bound"] for row in rows if row.get("reason") == reason]
