@@ -120,7 +120,7 @@ def decoded_whole(path: Path, decoder: msgspec.json.Decoder) -> list[Any] | None
         return None
     try:
         return decoder.decode_lines(content)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 

@@ -65,7 +65,7 @@ def _lines(runs: list[RunData]) -> Iterator[tuple[RunData, Line | None]]:
         try:
             found = msgspec.json.decode(RunFolder(run.path).predicted.read_bytes(), type=Predicted)
             classes = np.array(found.source), np.array(found.targets[str(run.slot.test_envs[0])])
-        except (ValueError, KeyError):
+        except (msgspec.DecodeError, KeyError):
             continue  # it then lacks the metric, which its cell says
         alike[found.examples, len(classes[0]), len(classes[1])].append((run, classes))
     for members in alike.values():
