@@ -27,7 +27,7 @@ def test_rotation_is_pillows(degrees):
         [_digits()[0][:40], np.random.default_rng(0).integers(256, size=(5, 28, 28), dtype=np.uint8)]
     )
     expected = [Image.fromarray(image).rotate(degrees, Image.Resampling.BILINEAR) for image in images]
-    assert np.array_equal(rotate(images, degrees), np.array(expected))
+    assert np.array_equal(rotate(images, degrees), np.stack([np.asarray(image) for image in expected]))
 
 
 def test_the_embedded_digits_are_dealt_out_once():
