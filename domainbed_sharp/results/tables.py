@@ -69,7 +69,7 @@ class _Builder:
             if metric in self._bounds:
                 heading = f"{metric} (target error in %{'; ' if status else ''}{' or '.join(status)})"
             # A mark that every cell of the metric would carry stands once, in the heading.
-            marked = [set(cell_marks(cell)) for cells in own.values() for cell in cells if cell.mean is not None]
+            marked = [set(_marks(cell)) for cells in own.values() for cell in cells if cell.mean is not None]
             shared = "".join(mark for mark in MARKS if marked and all(mark in marks for marks in marked))
             self._marks.update(*marked)
             self._flags.update(f"{metric}: {flag}" for cells in own.values() for cell in cells for flag in cell.flags)
@@ -89,7 +89,7 @@ class _Builder:
             index = len(self._reasons)
             letter = ascii_lowercase[index % 26] * (1 + index // 26)
             return f"[{self._reasons.setdefault(str(cell.note), letter)}]"
-        marks = [mark for mark in cell_marks(cell) if mark not in shared]
+        marks = [mark for mark in _marks(cell) if mark not in shared]
         error = "" if cell.stderr is None else f" ± {spread(cell.mean, cell.stderr, percent)}"
         return f"{number(cell.mean, percent)}{error}{''.join(marks)}{f' (n={cell.n})' * with_n}"
 
@@ -98,7 +98,7 @@ class _Builder:
         return marks + sorted(self._flags) + [f"[{letter}] Empty. {reason}" for reason, letter in self._reasons.items()]
 
 
-def cell_marks(cell: Cell) -> list[str]:
+def _marks(cell: Cell) -> list[str]:
     applies = (cell.vacuous, "conditional" in cell.status, "target_labels" in cell.reads, cell.flags)
     return [mark for mark, shown in zip(MARKS, applies, strict=True) if shown]
 
