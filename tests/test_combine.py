@@ -207,10 +207,15 @@ def test_nothing_to_combine(dbsharp, tmp_path, flags, message):
 
 
 def test_the_points_of_a_compared_grid_are_combined(dbsharp, tmp_path):
-    for rate in (0.001, 0.002):
+    def point(rate):
         dbsharp("train", *TINY, "--bounds", "--hparams", json.dumps({"lr": rate}), "--output_dir", tmp_path / str(rate))
+
+    point(0.001), point(0.002)
     dbsharp("combine", "--input_dir", tmp_path, "--method", "soup")
     assert list(load_results(tmp_path)["algorithm"].unique()) == ["ERM [lr=0.001]", "ERM [lr=0.002]", "ERM [soup]"]
+    assert "has gained runs" not in dbsharp("collect_results", "--input_dir", tmp_path).out
+    point(0.003)
+    assert "has gained runs" in dbsharp("collect_results", "--input_dir", tmp_path).out
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -228,6 +233,9 @@ def test_live_batch_norm_is_estimated_again(host, dbsharp, tmp_path, frozen):
     x = torch.stack([x for env in (1, 2) for x, _ in soup.splits[env, "in"]])
     expected = torch.ones(16) if frozen else convolution(x).var((0, 2, 3))
     torch.testing.assert_close(norm.running_var, expected, rtol=0.05, atol=0)
+    for count, stale in ((2, False), (3, not frozen)):
+        again = dbsharp("combine", "--input_dir", tmp_path, "--method", "soup", "ensemble", "--bn_batches", count)
+        assert f"{stale:d} made again" in again.out
 
 
 def test_runs_that_were_dealt_other_digits_are_refused(host, mnist, dbsharp, tmp_path):

@@ -185,3 +185,9 @@ def test_a_sweep_gets_agreement_as_an_estimate(dbsharp, tmp_path):
     )
     assert estimate["status"] == "estimate" and float(fit["mean"]) == pytest.approx(line.r2)
     assert bool(estimate["flag"]) == (line.r2 < 0.95)
+
+
+@pytest.mark.parametrize("shift", [{}, {"offset": 0.5}], ids=str)
+def test_the_discrepancy_of_the_fit_foretells_the_held_out_one(shift):
+    terms = bound_of(*samples(3, **shift)).terms
+    assert terms["fit_discrepancy"] == pytest.approx(terms["shift"], abs=0.05)

@@ -195,3 +195,19 @@ def test_the_report_opens_with_its_findings(sweep, dbsharp, tmp_path):
     assert lead.startswith("Its lead over ERM is +10.1 points") and "beyond noise" in lead
     assert "no clear link" in flatness and "108 of 108" in bound and care.endswith("(see w1 below).")
     assert flatter.startswith("SAM is clearly flatter")
+
+
+def test_a_bound_is_compared_in_points(dbsharp, tmp_path):
+    for name, value in (("ERM", 0.5), ("SAM", 0.25)):
+        row = bound_row("disagreement", value, 0, 0, settings={"version": 2})
+        write_run(tmp_path / name, {0: level(0.5)}, bounds=[row], algorithm=name)
+    printed = dbsharp("compare", "--input_dir", tmp_path, "--metrics", "disagreement").out
+    assert "disagreement (points)" in printed and "-25.0" in printed
+
+
+def test_a_grid_beside_it_does_not_change_an_algorithms_colour_between_figures(sweep):
+    frame = load_results(sweep)
+    grid = frame["algorithm"] == "SAM"
+    frame.loc[grid, "algorithm"] = "SAM [rho=" + (4 * frame["trial_seed"] + frame["test_env"])[grid].astype(str) + "]"
+    axes = plots.hparam(frame, name="lr", algorithms=[ODD]), plots.scatter(frame, algorithms=[ODD])
+    assert len({(line.get_color(), line.get_marker()) for ax in axes for line in ax.lines}) == 1

@@ -82,3 +82,16 @@ def test_a_sweep_on_photographs_continues_on_its_data_path(host, released):
     assert_repeats(released / "photographs" / old.name, old)
     frame = load_results([RELEASED / "photographs", "photographs"])
     assert set(frame["algorithm"]) == {"SWA"} and set(frame["trial_seed"]) == {0, 1}
+
+
+def test_every_row_keeps_its_keys_and_every_bound_its_terms(released, dbsharp):
+    dbsharp("measure", "--input_dir", "standalone", "--overwrite")
+    for file, naming in (("bounds.jsonl", ("env", "bound", "loss")), ("sharpness.jsonl", ("env", "split"))):
+        new, old = (
+            {
+                tuple(row[key] for key in naming): {*row, *row.get("terms", ())}
+                for row in rows(root / "standalone" / file)
+            }
+            for root in (released, RELEASED)
+        )
+        assert old and {name: keys - new[name] for name, keys in old.items() if keys - new[name]} == {}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from domainbed_sharp.algorithms.hparams import HParam
-from domainbed_sharp.state.isolation import evaluating
+from domainbed_sharp.algorithms.interface import SourceDomains, inputs_and_labels
+from domainbed_sharp.state.isolation import evaluating, forked_generators
 
 BN_BATCHES = HParam("average_bn_batches", 500, low=1)  # at the last step; a tenth of it before
 
@@ -41,3 +43,9 @@ def reestimate(model: Any, names: list[str], inputs: Iterable[Tensor]) -> None:
             stack.enter_context(layer.register_forward_pre_hook(track))
         for x in inputs:
             model.predict(x)
+
+
+def reestimate_on_sources(model: Any, names: list[str], sources: SourceDomains, n_batches: int) -> None:
+    with forked_generators(sources.seed):
+        batches = islice(sources.minibatches(sources.seed), n_batches)
+        reestimate(model, names, (inputs_and_labels(batch)[0] for batch in batches))

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_sharp.algorithms import batch_norm, soundness
-from domainbed_sharp.algorithms.interface import Minibatches, SourceDomains, inputs_and_labels
+from domainbed_sharp.algorithms.interface import Minibatches, SourceDomains
 from domainbed_sharp.algorithms.recipe import AVERAGERS, STEP_RULES, Recipe
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.state.isolation import assign_buffer, assign_weights, evaluating, forked_generators
@@ -127,9 +126,7 @@ class Composite(nn.Module):
         if unfrozen:
             count = self.hparams[batch_norm.BN_BATCHES.name]
             count = count if self._step >= self._sources.n_steps else math.ceil(count / 10)
-            with forked_generators(self._sources.seed):
-                batches = islice(self._sources.minibatches(self._sources.seed), count)
-                batch_norm.reestimate(self.averaged, unfrozen, (inputs_and_labels(b)[0] for b in batches))
+            batch_norm.reestimate_on_sources(self.averaged, unfrozen, self._sources, count)
 
     @torch.no_grad()
     def _validation_loss(self) -> float:

@@ -30,6 +30,10 @@ class SourceDomains:
     device: str
     balanced: bool = False  # whether its own batches draw each class equally often
 
+    def first_inputs(self, count: int) -> Tensor:
+        """A small batch on which to try the model."""
+        return next(self.train[0].in_order(count, seed=0, limit=count))[0].to(self.device)
+
     def minibatches(self, seed: int) -> Iterator[Minibatches]:
         """Training batches of their own, which leave those of the train loop as they are."""
         weights = [split.balancing_weights() if self.balanced else None for split in self.train]

@@ -59,10 +59,11 @@ class Critic:
         self.target = Domain(target.take(slice(halves[1])), self.source)
         n_classes, self._with_features = source.logits.shape[1], source.features is not None
         self._centres = _unit(np.eye(n_classes, dtype=np.float32)[self.source.classes].T @ self.source.points)
-        traits = [
-            self._traits(each.take(slice(-min(half, FIT_ROWS), None)), domain)[0]
+        fitted = [
+            self._traits(each.take(slice(-min(half, FIT_ROWS), None)), domain)
             for each, half, domain in zip((source, target), halves, (self.source, self.target), strict=True)
         ]
+        traits = [each for each, _ in fitted]
         self._offset, self._scale = traits[0].mean(0), traits[0].std(0) + 1e-3
         # Logits alone show so little of a shift that any difference has to count, and every foreign label to differ.
         signs = SIGNS if self._with_features else (0,) * traits[0].shape[1]
@@ -75,21 +76,26 @@ class Critic:
         discount = moved * (n_classes + 40) / (n_classes + 140)
         self._dissent = {self.source: (1 - chance) * (1 - discount), self.target: 1 - chance}
         self._coins = np.random.default_rng(0)
+        on_source, on_target = (
+            np.maximum(changed, self._foreign(each) * dissent).mean()
+            for (each, changed), dissent in zip(fitted, self._dissent.values(), strict=True)
+        )
+        self.discrepancy = on_target - on_source  # as expected over the coins, on the examples that taught it
 
     def _foreign(self, traits: NDArray) -> NDArray:
         return (traits - self._offset) / self._scale @ self._slopes[:-1] + self._slopes[-1] > THRESHOLD
 
     def disputes(self, outputs: Outputs, domain: Domain) -> NDArray:
-        traits, classes = self._traits(outputs, domain)
-        relabelled = self._foreign(traits) & (self._coins.random(len(traits)) < self._dissent[domain])
-        return relabelled | (classes != outputs.logits.argmax(1))
+        traits, changed = self._traits(outputs, domain)
+        return changed | (self._foreign(traits) & (self._coins.random(len(traits)) < self._dissent[domain]))
 
     def _traits(self, outputs: Outputs, domain: Domain) -> tuple[NDArray, NDArray]:
-        """How typical each example is of its class, and that class, both after aligning."""
+        """How typical each example is of its class after aligning, and whether aligning changed that class."""
         parts = [
             self._of_chunk(outputs.take(slice(i, i + CHUNK)), domain) for i in range(0, len(outputs.logits), CHUNK)
         ]
-        return np.vstack([traits for traits, _ in parts]), np.concatenate([classes for _, classes in parts])
+        classes = np.concatenate([classes for _, classes in parts])
+        return np.vstack([traits for traits, _ in parts]), classes != outputs.logits.argmax(1)
 
     def _of_chunk(self, outputs: Outputs, domain: Domain) -> tuple[NDArray, NDArray]:
         logits, points = domain.aligned(outputs)

@@ -58,6 +58,7 @@ def disagreement(
         "concentration": value - sum(parts.values()),
         "source_disagreement": on_source.mean(),
         "target_disagreement": on_target.mean(),
+        "fit_discrepancy": critic.discrepancy,
         "n_source": n_holdout,
         "n_target": len(scored),
         "candidates": candidates,

@@ -92,12 +92,12 @@ class Arithmetic(ExitStack):
 
     def _try_channels_last(self, featurizers: list[nn.Module], sources: SourceDomains) -> None:
         """A network that calls `view` on a map cannot take it."""
-        x, _, _ = next(sources.train[0].in_order(2, seed=0, limit=2))
+        x = sources.first_inputs(2)
         kernels = [p for module in featurizers for p in module.parameters() if p.ndim == 4]
         self._channels_last = bool(kernels)
         try:
             with forked_generators(), evaluating(featurizers[0]), preserved_buffers(featurizers[0]), torch.no_grad():
-                featurizers[0](x.to(sources.device))
+                featurizers[0](x)
         except (RuntimeError, TypeError):
             self._channels_last = False
         for kernel in kernels if self._channels_last else ():

@@ -19,6 +19,7 @@ from domainbed_sharp.measures.measure import matching_parameters
 from domainbed_sharp.records import files
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.job import planned_checkpoints
 from domainbed_sharp.records.predicted import Predicted
 from domainbed_sharp.state import weights
 from domainbed_sharp.state.isolation import forked_generators
@@ -88,7 +89,8 @@ class Hook:
         """Add the requested measures and the bounds, at the last and the best step. Returns the last's bounds."""
         run, best, last = self.run, self.state.best, self.state.last
         # A run that stopped early chose where to stop, among all the checkpoints that it could have had.
-        count = max(self.state.n_checkpoints, run.planned_checkpoints if last and last.step < run.n_steps - 1 else 0)
+        early = last and last.step < run.n_steps - 1
+        count = max(self.state.n_checkpoints, planned_checkpoints(run.args, run.dataset, run.n_steps) if early else 0)
         with self._guarded():
             failures: list[str] = []
             rows = []

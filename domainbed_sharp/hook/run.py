@@ -1,6 +1,5 @@
 """What a train loop tells the hook about a run."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -45,10 +44,6 @@ class Run:
     @property
     def source_envs(self) -> list[int]:
         return [env for env, split in self.splits if split == "in" and env not in self.targets]
-
-    @property
-    def planned_checkpoints(self) -> int:
-        return 1 + math.ceil((self.n_steps - 1) / (self.args["checkpoint_freq"] or self.dataset.CHECKPOINT_FREQ))
 
     @property
     def hides_domains(self) -> bool:

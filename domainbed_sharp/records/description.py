@@ -52,6 +52,7 @@ class Member:
 class Combination:
     method: str  # one of METHODS
     members: tuple[Member, ...]
+    bn_batches: Count | None = None  # on which a soup's live BatchNorm was estimated, if it has any
 
     @property
     def label(self) -> str:

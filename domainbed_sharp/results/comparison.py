@@ -13,7 +13,7 @@ from domainbed_sharp.records.warnings import Place, WarningRecord
 from domainbed_sharp.results.document import Document, Table, number
 from domainbed_sharp.results.doubts import selection_warnings, unlike_settings
 from domainbed_sharp.results.frame import settings_by_row, with_warnings
-from domainbed_sharp.results.metrics import BOUND_NAMES, about
+from domainbed_sharp.results.metrics import about
 from domainbed_sharp.results.selection import select
 from domainbed_sharp.results.statistics import CONFIDENCE, holm, t_interval
 
@@ -159,7 +159,7 @@ def comparison_tables(table: pd.DataFrame, selection: str, warnings: list[Warnin
     ):
         sections = []
         for metric, part in rows.groupby("metric", sort=False):
-            percent = about(metric).percent and metric not in BOUND_NAMES
+            percent = about(metric).percent
             lines = [
                 [
                     row.algorithm,

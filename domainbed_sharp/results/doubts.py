@@ -11,6 +11,7 @@ import pandas as pd
 from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.facts import text
 from domainbed_sharp.results.labels import LabelledRow, differences
+from domainbed_sharp.results.pools import pools
 from domainbed_sharp.results.run_data import Absent, RunData
 from domainbed_sharp.results.selection import single, trained
 
@@ -91,17 +92,18 @@ def _holes(each: LabelledRow, explained: set[tuple]) -> Iterator[WarningRecord]:
 
 
 def _outgrown(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
-    """Ensembles and soups that were made before some of their row's runs."""
-    placed = [(each, run) for each in rows for run in each.row.runs]
+    """Ensembles and soups that lack some of their pool's runs."""
+    made = [(each, run, run.description.combined) for each in rows for run in each.row.runs if run.description.combined]
     draws: dict[tuple, set[str]] = defaultdict(set)
     peers: dict[str, set[str]] = {}
-    for each, run in placed if any(run.description.combined for _, run in placed) else ():
-        peers[run.path] = draws[id(each), dirname(run.path), run.slot.trial_seed, run.slot.test_envs]
-        peers[run.path].add(basename(run.path))
-    for each, run in placed:
-        members = {member.run for member in combined.members} if (combined := run.description.combined) else set()
+    for index, (_, pool) in enumerate(pools(rows) if made else ()):
+        for run in (run for each in pool for run in each.row.runs):
+            peers[run.path] = draws[index, dirname(run.path), run.slot.trial_seed, run.slot.test_envs]
+            peers[run.path].add(basename(run.path))
+    for each, run, combined in made:
+        members = {member.run for member in combined.members}
         if any(peers.get(join(dirname(run.path), name), members) - members for name in members):
-            cause = "The sweep has gained runs since these ensembles or soups were made."
+            cause = "The sweep has gained runs since these ensembles or soups were made, or --algorithms left some out."
             yield WarningRecord("members", cause, "Run `dbsharp combine` again.", each.cells(run.slot.test_envs))
 
 

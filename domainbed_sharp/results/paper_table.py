@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from domainbed_sharp.errors import UserError, unknown
@@ -11,9 +10,9 @@ from domainbed_sharp.results.document import number
 from domainbed_sharp.results.frame import Results
 from domainbed_sharp.results.labels import AVERAGE, chosen_labels
 from domainbed_sharp.results.metrics import about
-from domainbed_sharp.results.selection import RULES, single, trained
+from domainbed_sharp.results.selection import RULES, single
 from domainbed_sharp.results.summary import Cell, across_datasets, summaries_of
-from domainbed_sharp.results.tables import span, spread
+from domainbed_sharp.results.tables import draws_of, footnote, span, spread
 
 
 @dataclass(frozen=True)
@@ -178,7 +177,7 @@ def _cautions(cell: Cell) -> list[str]:
 
 
 def _mark(notes: dict[str, str], text: str) -> str:
-    return notes.setdefault(text.replace("`", ""), ascii_lowercase[len(notes) % 26] * (1 + len(notes) // 26))
+    return footnote(notes, text.replace("`", ""))
 
 
 def _hoisted(entries: list[Entry]) -> list[str]:
@@ -200,9 +199,8 @@ def _embolden(lines: list[Line], columns: list[Column]) -> None:
 
 def _caption(runs: Any, layout: Layout, where: str, metrics: list[str], lines: list[Line]) -> str:
     rule, trials = layout.selection, {entry.cell.n for line in lines for entry in line.entries} - {0} or {0}
-    draws = set(single(trained(runs)).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
-    draws = {1} if rule == "last" else draws
-    among = f", among {span(draws)} draw{'s' * (max(draws) > 1)} of hyper-parameters" if draws else ""
+    draws = "1 draw of hyper-parameters" if rule == "last" else draws_of(runs)
+    among = f", among {draws}" if draws else ""
     sentences = [layout.caption or f"Results on {where}.", f"Selection rule: {RULES[rule].title} ({rule}){among}."]
     if layout.by_trial:
         sentences.append(f"Each of the {runs['trial_seed'].nunique()} trials is shown on its own.")

@@ -164,7 +164,7 @@ def forest(
     algorithms: Names = None,
 ) -> Axes:
     """Each algorithm minus the baseline, with the 95% interval over trials that `compare` gives."""
-    ax, every = _axes(frame, ax, None), plotting.looks(frame["algorithm"].unique())
+    ax, every = _axes(frame, ax, None), _looks(frame)
     pairs = comparisons(frame, baseline, selection, [metric])[0].set_index("algorithm")
     labels = [label for label in chosen_labels(frame, algorithms) if label in pairs.index]
     ax.axvline(0, color=GREY, linewidth=0.8)
@@ -192,6 +192,11 @@ def _sound_runs(frame: pd.DataFrame, step: str) -> pd.DataFrame:
     return one_per_run(frame, step).query("flag == ''")
 
 
+def _looks(frame: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    """Of the rows and the families at once, so that a name has one look whichever of them a figure shows."""
+    return plotting.looks([*frame["algorithm"].unique(), *frame["family"].unique()])
+
+
 def _points_by(frame: pd.DataFrame) -> str:
     """The rows of a large grid are drawn alike."""
     return "algorithm" if frame["algorithm"].nunique() <= 16 else "family"
@@ -200,7 +205,7 @@ def _points_by(frame: pd.DataFrame) -> str:
 def _series(
     frame: pd.DataFrame, rows: pd.DataFrame, metric: str, algorithms: Names, by: str = "algorithm"
 ) -> Iterator[tuple[str, pd.DataFrame, dict[str, Any]]]:
-    every, labels = plotting.looks(frame[by].unique()), chosen_labels(frame, algorithms)
+    every, labels = _looks(frame), chosen_labels(frame, algorithms)
     groups = dict(list(rows[rows["algorithm"].isin(labels) & rows[metric].notna()].groupby(by)))
     for label in frame.drop_duplicates("algorithm").set_index("algorithm", drop=False).loc[labels, by].unique():
         if label in groups:

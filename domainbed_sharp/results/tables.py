@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from string import ascii_lowercase
 
+import pandas as pd
+
 from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.document import Document, Section, Table, number
 from domainbed_sharp.results.frame import Results
@@ -86,9 +88,7 @@ class _Builder:
 
     def _text(self, cell: Cell, percent: bool, shared: str, with_n: bool) -> str:
         if cell.mean is None:
-            index = len(self._reasons)
-            letter = ascii_lowercase[index % 26] * (1 + index // 26)
-            return f"[{self._reasons.setdefault(str(cell.note), letter)}]"
+            return f"[{footnote(self._reasons, str(cell.note))}]"
         marks = [mark for mark in _marks(cell) if mark not in shared]
         error = "" if cell.stderr is None else f" ± {spread(cell.mean, cell.stderr, percent)}"
         return f"{number(cell.mean, percent)}{error}{''.join(marks)}{f' (n={cell.n})' * with_n}"
@@ -101,6 +101,11 @@ class _Builder:
 def _marks(cell: Cell) -> list[str]:
     applies = (cell.vacuous, "conditional" in cell.status, "target_labels" in cell.reads, cell.flags)
     return [mark for mark, shown in zip(MARKS, applies, strict=True) if shown]
+
+
+def footnote(notes: dict[str, str], text: str) -> str:
+    """The letter that `notes` has for the text, or else the next."""
+    return notes.setdefault(text, ascii_lowercase[len(notes) % 26] * (1 + len(notes) // 26))
 
 
 def spread(mean: float, stderr: float, percent: bool) -> str:
@@ -144,10 +149,7 @@ def _method_notes(results: Results, summaries: dict[View, Rows]) -> list[str]:
 
 def _run_notes(results: Results) -> list[str]:
     frame = results.checkpoints[results.checkpoints["last"]]
-    draws = set(single(trained(frame)).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
-    notes = (
-        [f"Each trial chooses among {span(draws)} draw{'s' * (max(draws) > 1)} of hyper-parameters."] if draws else []
-    )
+    notes = [f"Each trial chooses among {draws}."] if (draws := draws_of(frame)) else []
     for label, sizes in frame[frame["members"] > 0].groupby("algorithm", sort=False)["members"]:
         notes.append(f"{label} has {span(set(sizes))} members, and is the same model under every selection rule.")
     notes += results.notes
@@ -157,6 +159,12 @@ def _run_notes(results: Results) -> list[str]:
     if len(modes) == 1 and tuple(modes.iloc[0]) != ("domainbed", False):
         notes.append(f"Trained on the {modes.iloc[0, 0]} engine{' with --fast' * bool(modes.iloc[0, 1])}.")
     return notes
+
+
+def draws_of(runs: pd.DataFrame) -> str:
+    """In words, how many draws a trial has. Ensembles and soups have none."""
+    counts = set(single(trained(runs)).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
+    return f"{span(counts)} draw{'s' * (max(counts) > 1)} of hyper-parameters" if counts else ""
 
 
 def span(counts: set[int]) -> str:

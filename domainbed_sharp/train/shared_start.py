@@ -30,7 +30,7 @@ PROBE_DECAY = 1e-3  # on features whose mean variance is 1
 def share_start(run: Run, data: DataPrint, sweep: Path) -> str:
     """Give the run its group's probed head if it asks for one. Returns a fingerprint of the weights that predict."""
     model = predictor_of(run.algorithm)
-    x = next(run.splits[run.source_envs[0], "in"].in_order(2, seed=0, limit=2))[0].to(run.device)
+    x = run.sources().first_inputs(2)
 
     def fingerprint() -> str:
         return digest(t.detach().float().cpu().numpy().tobytes() for t in predicting_tensors(model, x).values())

@@ -72,7 +72,7 @@ def remeasure(
                 raise RunFailed(evaluation.failure)
             evaluation.readouts = {key: evaluation.readouts[key] for key in run.splits}
             predicted.append(evaluation.predicted())
-            measured.append(stored.merged(*final_rows(run, evaluation, step, trained.n_checkpoints(run), failures)))
+            measured.append(stored.merged(*final_rows(run, evaluation, step, trained.n_checkpoints, failures)))
     store(folder, measured, clean)
     if not clean:
         store_predicted(folder, predicted[0])

@@ -21,7 +21,7 @@ from domainbed_sharp.measures.head import logits_of
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.files import Row, read_rows
 from domainbed_sharp.records.folder import RunFolder
-from domainbed_sharp.records.job import TRAIN_DEFAULTS, seeds_of
+from domainbed_sharp.records.job import TRAIN_DEFAULTS, planned_checkpoints, seeds_of
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.state.isolation import evaluating, forked_generators
 from domainbed_sharp.state.weights import read_model_file
@@ -153,9 +153,10 @@ class TrainedRun:
             arithmetic.settle(run.algorithm, run.recipe, run.sources(), self.execution, training=False)
             yield run
 
-    def n_checkpoints(self, run: Run) -> int:
+    @property
+    def n_checkpoints(self) -> int:
         """Those among which this one may have been chosen. A run that stopped early also chose where to stop."""
-        planned = replace(run, n_steps=self.args["steps"] or self.dataset.N_STEPS).planned_checkpoints
+        planned = planned_checkpoints(self.args, self.dataset, self.args["steps"] or self.dataset.N_STEPS)
         return max(len(self.records), planned)
 
     def pass_over(self, evaluation: Evaluation, run: Run, step: int, key: Key, n_earlier: int | None = None) -> float:

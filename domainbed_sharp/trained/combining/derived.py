@@ -50,10 +50,11 @@ def derive(group: Group, method: str, folder: RunFolder, data_dir: str | None, d
         used = [first, *((soup.uniform if method == "soup" else soup.greedy)(paths) if soup else paths)]
         saved = replace(run, args=args).model_file(copy_state(run.algorithm) if soup else {})
         write_model_file(folder.model, saved | ({} if soup else {MEMBERS: _linked(used, folder.path)}))
+    estimated_on = bn_batches if soup and soup.has_live_batch_norm else None
     del saved, soup, run
     paths_used = {runs[path].path for path in used}
     members = tuple(replace(member_of(each), used=each.path in paths_used) for each in group.runs)
-    trained.combined = Combination(method, members)
+    trained.combined = Combination(method, members, estimated_on)
     if method == "ensemble":
         trained.model = None  # so that its weights are gone before the members' are read
         trained.model = load_model(folder.model)

@@ -10,7 +10,8 @@ from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import seeds_of
 from domainbed_sharp.results.facts import text
-from domainbed_sharp.results.labels import NETWORK, LabelledRow
+from domainbed_sharp.results.labels import LabelledRow
+from domainbed_sharp.results.pools import pools
 from domainbed_sharp.results.run_data import RunData
 
 SHARE = "Launch the sweep with --shared_start random, or with --shared_start probe for a pretrained network."
@@ -48,22 +49,14 @@ def train_args(run: RunData) -> dict[str, Any]:
 
 
 def groups_of(rows: list[LabelledRow], algorithms: list[str] | None) -> Iterator[Group]:
-    """Where each row of an algorithm has one draw, as in a compared grid, the points of the grid are combined."""
     rows = [each for each in rows if not each.row.runs[0].description.combined]
     known = dict.fromkeys(name for each in rows for name in (each.row.algorithm, each.label))
     for name in algorithms or ():
         if name not in known:
             raise UserError(unknown("algorithm of this sweep,", name, known))
-    families: dict[tuple, list[LabelledRow]] = defaultdict(list)
-    for each in rows:
-        if not algorithms or {each.label, each.row.algorithm} & set(algorithms):
-            network = [each.row.facts.get((name, "default")) for name in NETWORK]
-            families[each.row.dataset, each.family, repr(network)].append(each)
-    for family in families.values():
-        if all(len({run.slot.hparams_seed for run in each.row.runs}) == 1 for each in family):
-            yield from _by_target_and_trial(family[0].family, family)
-        else:
-            yield from (group for each in family for group in _by_target_and_trial(each.label, [each]))
+    chosen = (each for each in rows if not algorithms or {each.label, each.row.algorithm} & set(algorithms))
+    for label, pool in pools(chosen):
+        yield from _by_target_and_trial(label, pool)
 
 
 def _by_target_and_trial(label: str, rows: list[LabelledRow]) -> Iterator[Group]:
@@ -82,7 +75,7 @@ def _common(tables: list[dict[str, Any]]) -> dict[str, Any]:
     return {k: v for first in tables[:1] for k, v in first.items() if all(table.get(k) == v for table in tables)}
 
 
-def weights_of(run: RunData) -> tuple[Path, int] | None:
+def kept_weights(run: RunData) -> tuple[Path, int] | None:
     """The file and the step of a run's `iid` checkpoint; or of its last, where that is all that it kept."""
     folder, best = RunFolder(run.path), int(run.steps[run.validation.argmax()])
     kept = [(folder.path / f"model_step{best}.pkl", best), (folder.model, int(run.steps[-1]))]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
@@ -11,7 +10,6 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from domainbed_sharp.algorithms import batch_norm
-from domainbed_sharp.algorithms.interface import inputs_and_labels
 from domainbed_sharp.catalogues.catalogue import Catalogue
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.run import Run
@@ -24,7 +22,7 @@ class Soup:
 
     def __init__(self, run: Run, catalogue: Catalogue, bn_batches: int) -> None:
         self._run, self._catalogue, self._bn_batches, self._model = run, catalogue, bn_batches, run.algorithm
-        x = next(run.splits[run.source_envs[0], "in"].in_order(2, seed=0, limit=2))[0].to(run.device)
+        x = run.sources().first_inputs(2)
         with evaluating(self._model):
             self._names = list(predicting_tensors(self._model, x))
         self._count, self._live = 1, set[str]()
@@ -52,12 +50,13 @@ class Soup:
             mean.lerp_(value, 1 / (self._count + 1))
         self._count += 1
 
+    @property
+    def has_live_batch_norm(self) -> bool:
+        return bool(self._live)
+
     def _reestimate(self, n_batches: int) -> None:
         if self._live and self._count > 1:
-            sources = self._run.sources()
-            with forked_generators(sources.seed):
-                batches = islice(sources.minibatches(sources.seed), n_batches)
-                batch_norm.reestimate(self._model, sorted(self._live), (inputs_and_labels(b)[0] for b in batches))
+            batch_norm.reestimate_on_sources(self._model, sorted(self._live), self._run.sources(), n_batches)
 
     def _validation_accuracy(self) -> float:
         run, seed = self._run, self._catalogue.evaluation_seed(self._run.args["seed"], 0)

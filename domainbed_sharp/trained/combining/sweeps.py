@@ -17,12 +17,12 @@ from domainbed_sharp.records.folder import RunFolder, find_runs
 from domainbed_sharp.records.warnings import listed, show
 from domainbed_sharp.results.frame import read_results
 from domainbed_sharp.trained.combining.derived import derive
-from domainbed_sharp.trained.combining.groups import Group, groups_of, problems, weights_of
+from domainbed_sharp.trained.combining.groups import Group, groups_of, kept_weights, problems
 from domainbed_sharp.trained.combining.members import member_of
 
 
 def combine(root: Path, methods: list[str], algorithms: list[str] | None, data_dir: str | None, bn_batches: int) -> int:
-    """The exit status. Whatever can be refused is refused before anything is written."""
+    """The exit status. What the records show to be wrong is refused before anything is written."""
     results = read_results(root)
     every = list(groups_of(results.rows, algorithms))
     groups = [group for group in every if len(group.runs) > 1]
@@ -31,7 +31,7 @@ def combine(root: Path, methods: list[str], algorithms: list[str] | None, data_d
             f"No two finished runs in {root} share an algorithm, a target and a trial. Combining takes several draws "
             "of hyper-parameters: launch the sweep with --n_hparams 2 or more."
         )
-    if not any(weights_of(run) for group in groups for run in group.runs):
+    if not any(kept_weights(run) for group in groups for run in group.runs):
         raise UserError(f"The runs in {root} kept no weights. Launch the sweep without --skip_model_save.")
     refuse((problem for method in methods for problem in problems(groups, method)), "Cannot combine")
     show(each for each in results.warnings if each.kind in ("failed", "unfinished", "missing"))
@@ -67,7 +67,7 @@ def _update(
     stamps = {member.run: member.stamp for member in map(member_of, group.runs)}
     old = next((earlier[name] for name in stamps if name in earlier), None)
     combined = old and old.done.exists() and old.read_description().combined
-    if combined and {member.run: member.stamp for member in combined.members} == stamps:
+    if combined and combined.bn_batches in (None, bn_batches) and {m.run: m.stamp for m in combined.members} == stamps:
         return "up to date"
     folder, aside = old or RunFolder(root / f"{method}_{digest(stamps)[:16]}"), root / ".dbsharp" / method
     shutil.rmtree(aside, ignore_errors=True)

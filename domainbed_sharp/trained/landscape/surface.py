@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from domainbed_sharp.algorithms import batch_norm
 from domainbed_sharp.data import placement
+from domainbed_sharp.data.fingerprints import environment_names
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.run import Run
 from domainbed_sharp.measures.head import as_logits, logits_of
@@ -36,7 +37,7 @@ class Surface:
 
     def __init__(self, trained: TrainedRun, run: Run, n_examples: int, bn_batches: int | None) -> None:
         self._run, self._model, self._bn_batches = run, trained.model, bn_batches
-        self._tensors, self._names = list(weights_of(trained).values()), trained.data_fields()["environments"]
+        self._tensors, self._names = list(weights_of(trained).values()), environment_names(run.dataset)
         self._examples: dict[int, list[tuple[Tensor, Tensor]]] = {}
         for env in range(len(run.dataset)):
             batches = run.unaugmented((env, "in")).in_order(run.eval_batch_size, 0, n_examples)

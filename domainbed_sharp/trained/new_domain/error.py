@@ -32,7 +32,7 @@ def error_rows(trained: TrainedRun, readout: Readout, delta: float) -> list[Row]
             evaluate(key)
         new = len(run.dataset)
         readouts = evaluation.readouts | {(new, "in"): readout}
-        rows = bound_rows(run, readouts, trained.step, trained.n_checkpoints(run), [], [new])
+        rows = bound_rows(run, readouts, trained.step, trained.n_checkpoints, [], [new])
         return [row | {"env": None, "observed": None} for row in rows if row["loss"] == "zero_one"]
 
 
