@@ -6,45 +6,13 @@ It reads the CSVs beside it, which export_runs.py writes.
 """
 
 import sys
-from pathlib import Path
 
-import pandas as pd
+from claims import MEASURE, against_iid, algorithms, coverage, read, table, tau
 
-from domainbed_sharp.results import compare, correlate, plotting
-from domainbed_sharp.results.prediction import bound_coverage
+from domainbed_sharp.results import plotting
 from domainbed_sharp.results.selection import RULES
-from domainbed_sharp.results.statistics import t_interval
 
-MEASURE = "relative_flatness"
 LABEL_FREE = ["worst_source", "pac_bayes", "zhao", "rsc", "robust_sharpness"]
-
-
-def read(dataset):
-    """A CSV, with the columns of `load_results` that are the same for all its runs."""
-    runs = pd.read_csv(Path(__file__).with_name(f"{dataset}.csv"))
-    runs = runs.assign(family=runs["algorithm"], algorithm_name=runs["algorithm"], run=runs.index)
-    return runs.assign(engine="domainbed", settings='{"engine": "domainbed"}', n_test_envs=1, last=True)
-
-
-def interval(mean, low, high, digits=2):
-    return f"{mean:+.{digits}f} [{low:+.{digits}f}, {high:+.{digits}f}]".replace("-", "−")
-
-
-def table(header, rows):
-    lines = [f"| {' | '.join(map(str, row))} |" for row in [header, *rows]]
-    print("", lines[0], "|---" * len(header) + "|", *lines[1:], sep="\n")
-
-
-def tau(runs, scope="within", prefix=""):
-    """With the bootstrap interval of `correlate`, or where the draws are too few, a t interval over environments."""
-
-    def found(part):
-        return correlate(part, [MEASURE]).query(f"scope == '{scope}'").iloc[0]
-
-    mean, low, high = found(runs)[[f"{prefix}tau", f"{prefix}low", f"{prefix}high"]]
-    if pd.isna(low):
-        _, low, high, _ = t_interval([found(own)[f"{prefix}tau"] for _, own in runs.groupby("test_env")])
-    return interval(mean, low, high)
 
 
 def claims(digits, erm_digits, erm_pacs):
@@ -60,36 +28,11 @@ def claims(digits, erm_digits, erm_pacs):
     print(f"Median training loss of ERM on PACS: {erm_pacs['loss'].median():.2f}")
 
 
-def algorithms(runs):
-    chosen = runs.dropna(subset="iid_accuracy").assign(accuracy=lambda rows: 100 * rows["iid_accuracy"])
-    gains = compare(chosen.assign(hparams_seed=0)).set_index("algorithm")
-    for name, own in chosen.groupby("algorithm", sort=False):
-        gain = ["", ""]
-        if name != "ERM":
-            gain = [interval(*gains.loc[name, ["difference", "low", "high"]], 1), f"{gains.loc[name, 'p_holm']:.3f}"]
-        flatness = runs.loc[(runs["algorithm"] == name) & (runs["hparams_seed"] == 0), MEASURE].mean()
-        yield [own["dataset"].iloc[0], name, f"{own['accuracy'].mean():.1f}", *gain, f"{flatness:.3g}"]
-
-
 def regret(runs):
     for name, own in (("ERM", runs[runs["algorithm"] == "ERM"]), ("All", runs)):
         regrets = [own[f"{rule}_regret"].dropna() for rule in RULES]
         cells = [f"{100 * each.mean():.2f}" if len(each) == len(regrets[0]) else "not run" for each in regrets]
         yield [own["dataset"].iloc[0], name, *cells]
-
-
-def against_iid(runs, rule):
-    """The environments of a trial are not independent, so the interval is over trials."""
-    # Two rules may choose different runs, so each is averaged before they are subtracted.
-    trials = 100 * runs.groupby("trial_seed")[[f"{rule}_regret", "iid_regret"]].mean()
-    return interval(*t_interval((trials[f"{rule}_regret"] - trials["iid_regret"]).to_numpy())[:3])
-
-
-def coverage(runs, bound):
-    values = runs[["run", "step", "test_env"]].assign(bound=bound, value=runs[bound], status="", reads="target_inputs")
-    found = bound_coverage(runs, values).iloc[0]
-    slack = f"{found.slack:.3f}" if found.slack < 1 else f"{found.slack:.3g}"
-    return [f"{found.coverage * found.n:.0f} of {found.n}", slack.replace("-", "−")]
 
 
 def scatter(ax, runs, by, title):

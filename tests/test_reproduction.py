@@ -15,6 +15,8 @@ from domainbed_sharp.sweep.spec import read_spec
 
 @pytest.fixture
 def analysis(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "analysis")
+
     def run(name, *words):
         capsys.readouterr()
         monkeypatch.setattr("sys.argv", [name, *map(str, words)])
@@ -35,6 +37,7 @@ def analysis(monkeypatch, capsys):
         "flat_minima": 2970,
         "rotated_mnist": 144,
         "pacs_features": 420,
+        "pacs_fine_tuned": 36,
         "leave_one_out": 213,
         "soups": 180,
         "swad": 66 * 18,
