@@ -44,6 +44,11 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"Host tests skipped for want of a DomainBed checkout: {count}", bold=True)
 
 
+def pytest_configure():
+    # A suite that is started in the background inherits an ignored Ctrl-C, and so would the runs that it stops.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DBSHARP_CACHE", str(tmp_path / "cache"))

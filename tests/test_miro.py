@@ -74,8 +74,9 @@ def test_sam_freezes_the_start_and_not_its_perturbation(engine):
 
 
 def test_which_layers_are_watched():
+    vit = timm.create_model("vit_tiny_patch16_224")
     with torch.device("meta"):
-        resnet, vit = torchvision.models.resnet50(), timm.create_model("vit_small_patch16_224")
+        resnet = torchvision.models.resnet50()
         theirs = torchvision.models.VisionTransformer(32, 16, 8, 2, 8, 8)
     assert watched_layers(resnet).layers == [resnet.maxpool, resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4]
     assert watched_layers(vit).layers == list(vit.blocks[2::3])
@@ -91,7 +92,7 @@ def test_it_resumes_and_exports_what_erm_does(
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **named: create(name, **named))
     few_photographs(test_data, tmp_path)
-    hparams = {"backbone": "timm:test_resnet", "image_size": 16, "batch_size": 2, "average_bn_batches": 1}
+    hparams = {"backbone": "timm:test_resnet", "image_size": 32, "batch_size": 2, "average_bn_batches": 1}
     flags = ["--dataset", "PACS", "--data_dir", tmp_path, "--steps", 3, "--fast", "--hparams", json.dumps(hparams)]
     flags += ["--precision", precision, "--bounds", "binomial"]
     dbsharp("train", *flags, "--output_dir", tmp_path / "erm")

@@ -8,11 +8,16 @@ import os
 import shutil
 
 import pytest
+import torch
 from support import ROOT, python, rows
 
 from domainbed_sharp import load_results
 
 RELEASED = ROOT / "tests/released"
+same_seeds = pytest.mark.skipif(
+    torch.randint(2**31, (), generator=torch.Generator().manual_seed(0)).item() != 398764591,
+    reason="this torch draws other seeds for --fast than torch 2.14, which wrote the folder",
+)
 
 
 @pytest.fixture
@@ -29,9 +34,9 @@ def name(request):
 
 
 def assert_repeats(new, old):
-    """Up to the rounding of another processor."""
-    for file, key in (("results.jsonl", "loss"), ("sharpness.jsonl", "kappa")):
-        assert [row[key] for row in rows(new / file)] == pytest.approx([row[key] for row in rows(old / file)], 1e-3)
+    """Up to the rounding of another processor, which Adam's first step amplifies. Other batches move both by more."""
+    for file, key, share in (("results.jsonl", "loss", 1e-3), ("sharpness.jsonl", "kappa", 2e-2)):
+        assert [row[key] for row in rows(new / file)] == pytest.approx([row[key] for row in rows(old / file)], share)
 
 
 @pytest.mark.parametrize("folder", ["minimal", "standalone", "domainbed"])
@@ -58,7 +63,7 @@ def test_a_folder_is_measured_again(released, name, dbsharp):
     assert len(rows(released / name / "bounds.jsonl")) == len(before)
 
 
-@pytest.mark.parametrize("folder", ["standalone", "domainbed", "domainbed_fast"])
+@pytest.mark.parametrize("folder", ["standalone", "domainbed", pytest.param("domainbed_fast", marks=same_seeds)])
 def test_a_command_repeats_its_run(folder, request, dbsharp, tmp_path):
     description = json.loads((RELEASED / folder / "run.json").read_text())
     if description["engine"] == "domainbed":
@@ -70,6 +75,7 @@ def test_a_command_repeats_its_run(folder, request, dbsharp, tmp_path):
     assert load_results([tmp_path, RELEASED / folder])["algorithm"].nunique() == 1
 
 
+@same_seeds
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="the sweep was trained on one core")
 def test_a_sweep_on_photographs_continues_on_its_data_path(host, released):
     (old,) = (RELEASED / "photographs").glob("[!.]*")
