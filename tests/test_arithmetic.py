@@ -6,7 +6,18 @@ from functools import partial
 
 import pytest
 import torch
-from support import DEBUG, TINY, accuracies, assert_same_run, described, fork_with, python, rows, saved_weights
+from support import (
+    DEBUG,
+    TINY,
+    accuracies,
+    assert_same_run,
+    described,
+    fork_with,
+    python,
+    rows,
+    saved_weights,
+    skip_what_the_checkout_cannot_run,
+)
 
 from domainbed_sharp import load_results
 from domainbed_sharp.catalogues import arithmetic
@@ -35,6 +46,7 @@ def convolutions(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["CORAL+SWAD", "MLDG", "Fish", "URM", "IGA", "ERMPlusPlus", "SAM"])
+@skip_what_the_checkout_cannot_run()
 def test_bf16_trains_every_copy_in_half_and_measures_in_float32(host, dbsharp, stopped, tmp_path, convolutions, name):
     if name.split("+")[0] not in [*host.bases, "SAM"]:
         pytest.skip(f"{name} is not in this checkout")
@@ -106,6 +118,7 @@ def test_a_network_or_an_algorithm_that_calls_view_still_trains(host, dbsharp, t
 
 
 @pytest.mark.parametrize("name", ["SAM+SWAD", "MLDG", "Fish", "ANDMask", "IGA", "ConvRSC"])
+@skip_what_the_checkout_cannot_run()
 def test_compiling_changes_no_step(host, dbsharp, stopped, tmp_path, monkeypatch, name):
     calls = []
 
