@@ -38,8 +38,9 @@ def regret(runs):
 def scatter(ax, runs, by, title):
     # Environments differ in difficulty, so accuracy is taken relative to each one's mean.
     centred = 100 * (runs["accuracy"] - runs.groupby("test_env")["accuracy"].transform("mean"))
-    for index, (name, own) in enumerate(runs.groupby(by, sort=False)):
-        ax.scatter(own[MEASURE], centred[own.index], s=14, label=name, linewidths=0, **plotting.series(index))
+    looks = plotting.looks(runs[by])
+    for name, own in runs.groupby(by, sort=False):
+        ax.plot(own[MEASURE], centred[own.index], label=name, **looks[name] | {"linestyle": "", "markeredgewidth": 0.5})
     ax.set(xlabel="relative flatness (lower is flatter)", title=title)
     plotting.log_axis(ax.xaxis, runs[MEASURE])
     ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=4, handletextpad=0, columnspacing=1)
