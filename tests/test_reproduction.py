@@ -12,6 +12,8 @@ from domainbed_sharp import load_results
 from domainbed_sharp.sweep import commands
 from domainbed_sharp.sweep.spec import read_spec
 
+INTERVAL = r"[−+][\d.]+ \[.*?\]"
+
 
 @pytest.fixture
 def analysis(monkeypatch, capsys):
@@ -91,9 +93,22 @@ def test_the_manual_has_the_figures_of_the_committed_runs(analysis, tmp_path):
     printed = analysis("real_claims", tmp_path / "figure.png")
     figures = [line.rpartition(": ")[2] for line in printed.splitlines()]
     assert len(figures) > 30 and [figure for figure in figures if figure not in manual] == []
-    headlines = re.findall(r"[−+][\d.]+ \[.*?\]", (ROOT / "README.md").read_text())
-    assert headlines and [figure for figure in headlines if figure not in printed] == []
     assert (tmp_path / "figure.png").stat().st_size
+
+
+def test_the_page_on_fine_tuning_has_the_figures_of_the_committed_runs(analysis, tmp_path):
+    page = (ROOT / "docs/fine-tuned.md").read_text()
+    printed = analysis("fine_tuned_claims", tmp_path)
+    figures = [" ".join(line.rpartition(": ")[2].split()) for line in printed.splitlines()]
+    assert len(figures) > 40 and [figure for figure in figures if figure not in " ".join(page.split())] == []
+    assert [figure for figure in re.findall(INTERVAL, page) if figure not in printed] == []
+    assert (tmp_path / "fine-tuned.png").stat().st_size and (tmp_path / "landscape.png").stat().st_size
+
+
+def test_the_readme_repeats_the_intervals_of_the_manual():
+    manual = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("reproduction", "fine-tuned"))
+    headlines = re.findall(INTERVAL, (ROOT / "README.md").read_text())
+    assert headlines and [figure for figure in headlines if figure not in manual] == []
 
 
 def test_the_paired_regret_is_the_difference_of_the_means(analysis, tmp_path):
