@@ -29,10 +29,8 @@ RSC_LABELS = {
 
 
 def summary(values, digits=1):
-    """Of a value for each trial and target: the t interval over the trials or, with one trial, over its targets."""
-    values = values.dropna()
-    trials = values.groupby("trial_seed").mean()
-    return interval(*t_interval((trials if len(trials) > 1 else values).to_numpy())[:3], digits)
+    """The t interval over the trials, of a value for each trial and target."""
+    return interval(*t_interval(values.groupby("trial_seed").mean().to_numpy())[:3], digits)
 
 
 def by_place(runs, column="accuracy", scale=100):
@@ -53,11 +51,11 @@ def cells(accuracy):
     return [f"{each:.1f}" for each in [*accuracy.groupby("test_env").mean(), accuracy.mean()]]
 
 
-def against_erm(algorithms, trials):
-    erm, erm_sharpness = default("ERM").loc[trials], default("ERM", MEASURE, 1).loc[trials]
+def against_erm(algorithms):
+    erm, erm_sharpness = default("ERM"), default("ERM", MEASURE, 1)
     rows = [["ERM", *cells(erm), "", f"{erm_sharpness.mean():,.0f}", ""]]
     for name in algorithms:
-        accuracy, sharpness = default(name).loc[trials], default(name, MEASURE, 1).loc[trials].dropna()
+        accuracy, sharpness = default(name), default(name, MEASURE, 1).dropna()
         flatness = [f"{sharpness.mean():,.0f}", summary(sharpness - erm_sharpness, 0)] if len(sharpness) else ["", ""]
         rows.append([name, *cells(accuracy), summary(accuracy - erm), *flatness])
     table(["Algorithm", *TARGETS, "Avg", "Minus ERM's", "Sharpness", "Minus ERM's"], rows)
@@ -84,11 +82,6 @@ def table_a1():
     for other in ("conv4", "conv4+conv5"):
         print(f"conv5 minus {other}:", summary(stages["conv5"] - stages[other]))
         print("And under `iid`:", summary(default(RSC_LABELS["conv5"]) - default(RSC_LABELS[other])))
-
-
-def combinations():
-    against_erm(["SWAD", "MIRO+SWAD", *COMBINED], [0])
-    print("MIRO+SWAD minus SWAD:", summary(default("MIRO+SWAD") - default("SWAD")))
 
 
 def bounds():
@@ -133,11 +126,11 @@ every = read("PACS_fine_tuned")
 every["family"] = every["algorithm"].str.split().str[0]
 trained = every[~every["algorithm"].isin(COMBINED)]
 
-against_erm(["SWAD", "SAM"], [0, 1, 2])
+against_erm(["SWAD", "SAM", "MIRO+SWAD", *COMBINED])
 print("SAM minus ERM at the last step:", summary(default("SAM", "accuracy") - default("ERM", "accuracy")))
 figure6()
 table_a1()
-combinations()
+print("MIRO+SWAD minus SWAD:", summary(default("MIRO+SWAD") - default("SWAD")))
 bounds()
 with plotting.styled():
     scatter(Path(sys.argv[1]) / "fine-tuned.png")

@@ -40,7 +40,7 @@ def analysis(monkeypatch, capsys):
         "rotated_mnist": 144,
         "pacs_features": 420,
         "pacs_fine_tuned": 36,
-        "pacs_fine_tuned_further": 24,
+        "pacs_fine_tuned_further": 72,
         "leave_one_out": 213,
         "soups": 180,
         "swad": 66 * 18,
