@@ -23,6 +23,11 @@ def interval(mean, low, high, digits=2):
     return f"{mean:+.{digits}f} [{low:+.{digits}f}, {high:+.{digits}f}]".replace("-", "−")
 
 
+def mean_interval(values, digits=2):
+    """The mean of a Series, with its t interval."""
+    return interval(*t_interval(values.to_numpy())[:3], digits)
+
+
 def table(header, rows):
     lines = [f"| {' | '.join(map(str, row))} |" for row in [header, *rows]]
     print("", lines[0], "|---" * len(header) + "|", *lines[1:], sep="\n")
@@ -55,7 +60,7 @@ def against_iid(runs, rule):
     """The environments of a trial are not independent, so the interval is over trials."""
     # Two rules may choose different runs, so each is averaged before they are subtracted.
     trials = 100 * runs.groupby("trial_seed")[[f"{rule}_regret", "iid_regret"]].mean()
-    return interval(*t_interval((trials[f"{rule}_regret"] - trials["iid_regret"]).to_numpy())[:3])
+    return mean_interval(trials[f"{rule}_regret"] - trials["iid_regret"])
 
 
 def coverage(runs, bound):

@@ -9,12 +9,11 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from claims import MEASURE, against_iid, coverage, interval, read, table, tau
+from claims import MEASURE, against_iid, coverage, mean_interval, read, table, tau
 
 from domainbed_sharp.bounds.concentration import clopper_pearson
 from domainbed_sharp.hook.bound_rows import BOUNDS
 from domainbed_sharp.results import landscape_figures, plotting
-from domainbed_sharp.results.statistics import t_interval
 
 PLACE = ["trial_seed", "test_env"]
 TARGETS = ["Art", "Cartoon", "Photo", "Sketch"]
@@ -30,7 +29,7 @@ RSC_LABELS = {
 
 def summary(values, digits=1):
     """The t interval over the trials, of a value for each trial and target."""
-    return interval(*t_interval(values.groupby("trial_seed").mean().to_numpy())[:3], digits)
+    return mean_interval(values.groupby("trial_seed").mean(), digits)
 
 
 def by_place(runs, column="accuracy", scale=100):
@@ -89,7 +88,7 @@ def bounds():
     table(["Bound", "Status", "At or above the error", "Mean slack"], rows)
     for bound in ("disagreement", "worst_source", "atc"):
         slack = (every[bound] + every["accuracy"] - 1).groupby(every["test_env"]).mean()
-        print(f"Slack of `{bound}` over the targets:", interval(*t_interval(slack.to_numpy())[:3]))
+        print(f"Slack of `{bound}` over the targets:", mean_interval(slack))
     print("Runs in which `disagreement` is vacuous:", f"{(every['disagreement'] >= 1).sum()} of {len(every)}")
     print("`binomial` minus the error on its own sample:", f"{(every['binomial'] + every['accuracy'] - 1).mean():.3f}")
     size = every["test_env"].map(dict(enumerate(OUT_SPLITS)))
@@ -118,7 +117,7 @@ def landscape(path):
         centre, edge = (losses.loc[role, radius] for radius in (0, points["radius"].max()))
         rise = edge - centre
         print(f"Loss on the {role}:", f"{centre['SWAD'].iloc[0]:.2f} against {centre['ERM'].iloc[0]:.2f}")
-        print("SWAD's rise minus ERM's:", interval(*t_interval((rise["SWAD"] - rise["ERM"]).to_numpy())[:3]))
+        print("SWAD's rise minus ERM's:", mean_interval(rise["SWAD"] - rise["ERM"]))
     plotting.save_as(landscape_figures.radius_figure(points), path)
 
 

@@ -105,10 +105,10 @@ def test_the_page_on_fine_tuning_has_the_figures_of_the_committed_runs(analysis,
     assert (tmp_path / "fine-tuned.png").stat().st_size and (tmp_path / "landscape.png").stat().st_size
 
 
-def test_the_readme_repeats_the_intervals_of_the_manual():
-    manual = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("reproduction", "fine-tuned"))
+def test_the_readme_has_the_intervals_of_the_committed_runs(analysis, tmp_path):
+    printed = analysis("real_claims", tmp_path / "figure.png") + analysis("fine_tuned_claims", tmp_path)
     headlines = re.findall(INTERVAL, (ROOT / "README.md").read_text())
-    assert headlines and [figure for figure in headlines if figure not in manual] == []
+    assert headlines and [figure for figure in headlines if figure not in printed] == []
 
 
 def test_the_paired_regret_is_the_difference_of_the_means(analysis, tmp_path):
