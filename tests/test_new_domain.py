@@ -226,6 +226,62 @@ def test_typed_labels_are_never_overwritten(home, dbsharp, out):
     assert "someone has typed" in dbsharp(*predicting(home, out), status=2).err
 
 
+@pytest.fixture
+def own(home, dbsharp, tmp_path):
+    """A copy of the run and the pictures that a test may change, with a labelled sample."""
+    for name in ("run", "new"):
+        shutil.copytree(home / name, tmp_path / name)
+    dbsharp(*predicting(tmp_path, tmp_path / "out"), "--to_label", 8, "--delta", 0.01, "--seed", 3)
+    save(tmp_path / "out", labelled(tmp_path / "out"))
+    return tmp_path
+
+
+def repaint(paths):
+    for index, path in enumerate(paths):
+        Image.new("RGB", (9, 9), (9 * index, 0, 0)).save(path)
+
+
+def test_labels_do_not_pass_to_other_pictures_of_the_same_names(own, dbsharp):
+    before = {path: path.read_bytes() for path in (own / "out").iterdir()}
+    shutil.copytree(own / "new", own / "others")
+    repaint(own / "others" / name for name in NAMES)
+    printed = dbsharp(*predicting(own, own / "out"), "--images", own / "others", status=2).err
+    assert "and 5 more have changed" in printed and before == {path: path.read_bytes() for path in before}
+    assert certified(dbsharp, own / "out")["errors"] == 2
+
+
+@pytest.mark.parametrize("sampled", [True, False])
+def test_one_changed_picture_is_noticed_by_both_commands(own, dbsharp, sampled):
+    paths = {row["path"] for row in table(own / "out/to_label.csv")}
+    name = next(name for name in NAMES[-9:] if (name in paths) == sampled)
+    repaint([own / "new" / name])
+    refusal = dbsharp(*predicting(own, own / "out"), status=2).err
+    if sampled:
+        assert f"{name} has changed" in refusal
+        assert f"{name} has changed" in dbsharp("certify", "--input_dir", own / "out", status=2).err
+    else:
+        assert "outside its sample" in refusal and "as it was then" in certified(dbsharp, own / "out")["notes"][0]
+
+
+def test_a_moved_folder_keeps_its_labels_its_delta_and_its_seed(own, dbsharp):
+    (own / "new").rename(own / "moved")
+    before = certified(dbsharp, own / "out")
+    assert "keeps its sample" in dbsharp(*predicting(own, own / "out"), "--images", own / "moved").out
+    assert certified(dbsharp, own / "out") == before | {"images": str(own / "moved")}
+    assert before["value"] == pytest.approx(stats.beta.isf(0.01, 3, 6))
+    assert {row["delta"] for row in json.loads((own / "out/error.json").read_text())["bounds"]} == {0.01}
+
+
+def test_a_model_that_was_trained_again_must_answer_again(own, dbsharp):
+    saved = torch.load(own / "run/model.pkl")
+    saved["model_dict"]["classifier.bias"][0] += 100
+    torch.save(saved, own / "run/model.pkl")
+    assert "model.pkl has changed" in dbsharp("certify", "--input_dir", own / "out", status=2).err
+    dbsharp(*predicting(own, own / "out"))
+    wrong = sum(row["label"] != CLASSES[0] for row in table(own / "out/to_label.csv"))
+    assert certified(dbsharp, own / "out")["errors"] == wrong
+
+
 @pytest.mark.parametrize(("k", "n", "population"), [(0, 5, 12), (2, 8, 30), (7, 7, 9), (3, 10, 10)])
 def test_the_hypergeometric_limit_against_counting(k, n, population):
     def tail(wrong):

@@ -21,8 +21,8 @@ from domainbed_sharp.data.splits import Batch, Split
 from domainbed_sharp.data.transforms import MEAN, STD, imagenet_steps, resize_dataset
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records import revisions
-from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.execution import Execution
+from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
 from domainbed_sharp.records.search import grid_point, searched_grid
 from domainbed_sharp.state.isolation import forked_generators

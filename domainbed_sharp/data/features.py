@@ -20,7 +20,8 @@ from domainbed_sharp.data.fingerprints import file_samples
 from domainbed_sharp.data.splits import EVAL_BATCH, Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files, locks
-from domainbed_sharp.records.cache import cache_folder, digest, file_stamp, label_entry
+from domainbed_sharp.records.cache import cache_folder, label_entry
+from domainbed_sharp.records.fingerprints import digest, file_stamp
 
 
 class FrozenFeatures(Environments):

@@ -1,14 +1,11 @@
 """What a dataset holds, in a form that shows whether it has changed. Where it lies does not count."""
 
-import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from domainbed_sharp.data.environments import is_in_memory
-from domainbed_sharp.records import files
-from domainbed_sharp.records.cache import cache_folder, digest, file_stamp
 from domainbed_sharp.records.description import DataPrint, Description
+from domainbed_sharp.records.fingerprints import contents_print, digest
 
 TENSOR_SAMPLE = 512  # inputs of each environment; all of its labels count
 
@@ -30,18 +27,6 @@ def file_samples(environment: Any) -> list[tuple[str, int]] | None:
     samples = getattr(environment, "samples", None)
     first = samples[0] if isinstance(samples, list) and samples else None
     return samples if isinstance(first, tuple) and len(first) == 2 and Path(str(first[0])).is_file() else None
-
-
-def contents_print(samples: list[tuple[str, int]]) -> str:
-    """The files are read once. From then on their sizes and times vouch for them."""
-    memo = cache_folder() / "fingerprints" / digest((file_stamp(path), label) for path, label in samples)
-    if memo.is_file() and len(known := memo.read_text()) == 32:
-        return known
-    found = digest((zlib.crc32(Path(path).read_bytes()), label) for path, label in samples)
-    with suppress(OSError):  # then they are read again next time
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        files.write_bytes(memo, found.encode())
-    return found
 
 
 def environment_names(dataset: Any) -> list[str]:

@@ -17,11 +17,11 @@ from PIL import Image
 from tqdm import tqdm
 
 from domainbed_sharp.data.environments import n_cores
-from domainbed_sharp.data.fingerprints import contents_print
 from domainbed_sharp.data.reader import UNREADABLE, unreadable
 from domainbed_sharp.errors import UserError, describe
 from domainbed_sharp.records import files, locks, warnings
-from domainbed_sharp.records.cache import cache_folder, digest, label_entry
+from domainbed_sharp.records.cache import cache_folder, label_entry
+from domainbed_sharp.records.fingerprints import contents_print, digest
 
 CHUNK = 256  # pictures
 SPARE_BYTES = 2**28  # left free on the disk, for the runs themselves

@@ -11,8 +11,8 @@ from domainbed_sharp.errors import describe
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.measures.head import HeadTap, NoHead, logits_of
 from domainbed_sharp.measures.readout import Readout
-from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.predicted import PREDICTED_EXAMPLES, Predicted
 
 # For each of three samples: the source in-splits, the source out-splits and the target in-splits.

@@ -1,11 +1,9 @@
 """The folder in which all runs share what is costly to make."""
 
-import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
@@ -17,19 +15,6 @@ KINDS = ("pictures", "features", "fingerprints")
 
 def cache_folder() -> Path:
     return Path(os.environ.get("DBSHARP_CACHE") or platformdirs.user_cache_dir("domainbed_sharp")).expanduser()
-
-
-def digest(parts: Iterable[Any]) -> str:
-    total = hashlib.sha256()
-    for part in parts:
-        total.update(part if isinstance(part, bytes) else repr(part).encode())
-    return total.hexdigest()[:32]
-
-
-def file_stamp(path: str) -> tuple[str, int, int, int]:
-    """Changes whenever the file does, and costs no reading."""
-    status = os.stat(path)
-    return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def label_entry(path: Path, samples: Sequence[tuple[str, int]] | None, detail: str) -> None:

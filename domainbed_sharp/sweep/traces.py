@@ -7,7 +7,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from domainbed_sharp.records.cache import digest
+from domainbed_sharp.records.fingerprints import digest
 
 
 def traces() -> str:

@@ -11,7 +11,7 @@ import torch
 from domainbed_sharp import __version__
 from domainbed_sharp.errors import UserError, describe
 from domainbed_sharp.records import files, warnings
-from domainbed_sharp.records.cache import digest
+from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.job import changes, trained_args
 from domainbed_sharp.state import code, snapshot
 from domainbed_sharp.state.isolation import Generators

@@ -66,7 +66,8 @@ class TrainedRun:
             raise UserError(f"{folder.path} is not finished. Run its command again, and it resumes.")
         if not folder.model.exists() and any(folder.path.glob("*/model.pkl")):
             raise UserError(f"{folder.path} is a sweep. Give one of its run folders; `dbsharp hparams` names the best.")
-        saved = read_model_file(weights or folder.model)
+        self.weights_file = weights or folder.model
+        saved = read_model_file(self.weights_file)
         self.catalogue, self.hparams = catalogue_of(saved), saved_hparams(saved)
         self.args = TRAIN_DEFAULTS | saved["args"] | ({"data_dir": str(data_dir)} if data_dir else {})
         self.execution = replace(self.description.executed, device=torch.device(device).type)

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from domainbed_sharp.catalogues import get_catalogue
-from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.description import Member
+from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.job import planned_checkpoints
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.run_data import RunData, is_index

@@ -12,7 +12,7 @@ from domainbed_sharp.catalogues.catalogue import default_device
 from domainbed_sharp.errors import RunFailed, UserError, refuse
 from domainbed_sharp.progress import progress
 from domainbed_sharp.records import locks
-from domainbed_sharp.records.cache import digest
+from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.folder import RunFolder, find_runs
 from domainbed_sharp.records.warnings import listed, show
 from domainbed_sharp.results.frame import read_results

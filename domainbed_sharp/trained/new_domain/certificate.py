@@ -7,8 +7,10 @@ from pathlib import Path
 from domainbed_sharp.bounds.bound import check_delta
 from domainbed_sharp.bounds.concentration import clopper_pearson, hypergeometric_limit
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.fingerprints import weights_print, what_changed
 from domainbed_sharp.records.warnings import listed
-from domainbed_sharp.trained.new_domain.sample import RECORD, SHEET, read_sample
+from domainbed_sharp.trained.new_domain.listing import Listing
+from domainbed_sharp.trained.new_domain.sample import RECORD, SHEET, Sample, read_sample
 from domainbed_sharp.trained.new_domain.sheet import read_labels
 
 
@@ -43,6 +45,7 @@ def certify(folder: Path, delta: float | None) -> Certificate:
             "`dbsharp predict --to_label 75`."
         )
     check_delta(delta := sample.delta if delta is None else delta)
+    outdated = _outdated(sample)
     labels = read_labels(folder / SHEET, sample)
     n, population = len(sample.answers), sample.population
     errors = sum(labels.get(path) != sample.classes[answer] for path, answer in sample.answers.items())
@@ -62,4 +65,23 @@ def certify(folder: Path, delta: float | None) -> Certificate:
         f"{population:,} pictures)."
     )
     counts = n, errors, len(blank), len(missing), population
-    return Certificate(value, most / population, *counts, delta, sample.run, sample.images, sentence, notes)
+    return Certificate(value, most / population, *counts, delta, sample.run, sample.images, sentence, outdated + notes)
+
+
+def _outdated(sample: Sample) -> list[str]:
+    """Notes on what has changed since `predict`. A sheet may be labelled elsewhere, so what is absent is no change."""
+    notes = []
+    if sample.pictures and Path(sample.images).is_dir():
+        listing = Listing.of(Path(sample.images), may_be_empty=True)
+        now = sample.pictures | listing.prints(sample.pictures)
+        if change := what_changed(sample.pictures, now):
+            raise UserError(
+                f"The labels may be those of other pictures than the model saw. In {sample.images}, {change} since "
+                "`predict`. Put the pictures back, or predict into another --output_dir and label its sample."
+            )
+        if listing.whole_print() != sample.folder:
+            notes.append(f"{sample.images} has changed since `predict`. The limits are for the folder as it was then.")
+    then = sample.weights or {}
+    if change := what_changed(then, then | {path: weights_print(Path(path)) for path in then if Path(path).is_file()}):
+        raise UserError(f"The model is not the one that answered: {change}. Run `predict` again; it keeps the labels.")
+    return notes

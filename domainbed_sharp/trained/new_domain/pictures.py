@@ -14,34 +14,13 @@ from tqdm import tqdm
 from domainbed_sharp.data import reader
 from domainbed_sharp.data.environments import n_cores
 from domainbed_sharp.data.splits import EVAL_BATCH
-from domainbed_sharp.data.trees import Tree
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.evaluation import SAMPLE_BYTES
 from domainbed_sharp.measures.head import HeadTap, NoHead, as_logits, logits_of
 from domainbed_sharp.measures.readout import DIVERGED, Readout
 from domainbed_sharp.progress import progress
+from domainbed_sharp.trained.new_domain.listing import Listing
 from domainbed_sharp.trained.run import TrainedRun
-
-
-@dataclass
-class Listing:
-    root: Path
-    names: list[str]  # relative to the root, sorted
-    skipped: list[str]  # for their extension
-
-    @classmethod
-    def of(cls, root: Path) -> "Listing":
-        if not root.is_dir():
-            raise UserError(f"--images must be a folder of pictures, and {root} is not a folder.")
-        tree = Tree(root, reader.EXTENSIONS)
-        names, skipped = (
-            sorted(Path(path).relative_to(root).as_posix() for path in paths)
-            for paths in (list(tree.pictures(root)), tree.skipped)
-        )
-        if not names:
-            others = f" It has {len(skipped)} other files, such as {skipped[0]}." if skipped else ""
-            raise UserError(f"There is no picture in {root}.{others} Formats such as JPEG and PNG are read.")
-        return cls(root, names, skipped)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """`dbsharp predict`."""
 
-import shlex
 import zlib
 from collections import Counter
 from dataclasses import dataclass
@@ -10,14 +9,16 @@ from domainbed_sharp.bounds.bound import check_delta
 from domainbed_sharp.catalogues.catalogue import default_device
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files, locks
-from domainbed_sharp.records.cache import digest
 from domainbed_sharp.records.schema import FORMAT
+from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.records.warnings import listed
 from domainbed_sharp.results.formats import inert
 from domainbed_sharp.trained.new_domain import sample as samples
+from domainbed_sharp.trained.new_domain.drawing import Drawing
 from domainbed_sharp.trained.new_domain.error import error_rows, error_sentences
-from domainbed_sharp.trained.new_domain.pictures import Listing, Predictions, predict_pictures
-from domainbed_sharp.trained.new_domain.sample import SHEET, Sample, as_sheet, shown_path
+from domainbed_sharp.trained.new_domain.listing import Listing
+from domainbed_sharp.trained.new_domain.pictures import Predictions, predict_pictures
+from domainbed_sharp.trained.new_domain.sample import as_sheet, shown_path
 from domainbed_sharp.trained.run import open_step
 
 TABLE, SUMMARY = "predictions.csv", "error.json"
@@ -31,14 +32,18 @@ class Request:
     to_label: int | None
     step: str
     data_dir: str | None
-    delta: float
-    seed: int
+    delta: float | None
+    seed: int | None
 
 
 def predict_folder(request: Request) -> list[str]:
     """Write the files, and return what there is to say of them."""
-    check_delta(request.delta)
-    listing, output = Listing.of(request.images), request.output_dir
+    output, old = request.output_dir, samples.read_sample(request.output_dir)
+    # What is not asked for again stays as it was when the sample was drawn.
+    delta = (old.delta if old else HookSettings.delta) if request.delta is None else request.delta
+    seed = (old.seed if old else 0) if request.seed is None else request.seed
+    check_delta(delta)
+    listing = Listing.of(request.images)
     trained = open_step(request.run, request.step, request.data_dir, default_device())
     if request.data_dir and trained.missing_data:
         raise UserError(trained.missing_data)
@@ -48,12 +53,12 @@ def predict_folder(request: Request) -> list[str]:
     if not named:
         notes.append("The classes' names went with the source data, so they are numbered in the order of its folders.")
     with locks.holding(output / ".lock"):
-        stamp = digest([request.seed, listing.names])
-        _check_replaceable(request, stamp)
-        found = predict_pictures(trained, listing, request.seed)
-        rows = error_rows(trained, found.readout, request.delta)
-        earlier = _check_replaceable(request, stamp)  # again, since someone may have typed meanwhile
-        sampling = _draw(request, stamp, found, classes, earlier)
+        drawing = Drawing(output, listing, request.to_label, seed, delta)
+        _check_replaceable(drawing)
+        found = predict_pictures(trained, listing, seed)
+        rows = error_rows(trained, found.readout, delta)
+        _check_replaceable(drawing)  # again, since someone may have typed meanwhile
+        sampling = drawing.write(found, classes, trained, output / TABLE)
         sentences = [
             _counts(found, classes, f"{trained.name} at step {trained.step}"),
             *_left_out(listing, found),
@@ -82,40 +87,12 @@ def predict_folder(request: Request) -> list[str]:
     return [*sentences, f"Wrote {output / TABLE} and {SUMMARY}."]
 
 
-def _check_replaceable(request: Request, stamp: str) -> Sample | None:
-    """The sample that is there, if it stays."""
-    output = request.output_dir
+def _check_replaceable(drawing: Drawing) -> None:
+    output = drawing.output
     written = files.read_json(output / SUMMARY).get("checksum") if (output / SUMMARY).exists() else None
     if samples.was_edited(output / TABLE, written):
         raise samples.refuse_to_replace(output / TABLE, "predicting again would replace it")
-    earlier = samples.read_sample(output)
-    if earlier and earlier.listing == stamp and request.to_label in (None, earlier.asked):
-        return earlier
-    if (earlier or request.to_label) and samples.was_edited(output / SHEET, earlier.sheet if earlier else None):
-        raise samples.refuse_to_replace(output / SHEET, "other pictures, --seed or --to_label need another sample")
-    return None
-
-
-def _draw(request: Request, stamp: str, found: Predictions, classes: list[str], earlier: Sample | None) -> str:
-    output, old = request.output_dir, samples.read_sample(request.output_dir)
-    if not (size := request.to_label or (old and old.asked)):
-        return "For a guarantee that assumes nothing, add --to_label 75 and label those pictures."
-    answers = dict(zip(map(shown_path, found.names[:size]), found.classes, strict=False))
-    sheet = as_sheet([("path", "label"), *((path, "") for path in answers)])
-    edited = earlier is not None and samples.was_edited(output / SHEET, earlier.sheet)
-    if earlier and edited and earlier.answers.keys() != answers.keys():
-        raise samples.refuse_to_replace(output / SHEET, "other pictures can be read now, which changes the sample")
-    about = str(request.run), str(request.images), stamp, len(found.names), size, request.delta
-    samples.write_sample(
-        output, Sample(FORMAT, *about, tuple(classes), answers, zlib.crc32(sheet)), None if edited else sheet
-    )
-    command = shlex.join(["dbsharp", "certify", "--input_dir", str(output)])
-    if edited:
-        return f"{output / SHEET} keeps its sample and its labels. For the certificate, run: {command}"
-    return (
-        f"{output / SHEET} lists {len(answers)} of the pictures, drawn at random. Type each one's class, as "
-        f"classes.txt spells it, without looking at the predictions. Then run: {command}"
-    )
+    drawing.labelled_sample()
 
 
 def _counts(found: Predictions, classes: list[str], model: str) -> str:

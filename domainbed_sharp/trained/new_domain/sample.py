@@ -26,6 +26,11 @@ class Sample:
     classes: tuple[str, ...]
     answers: dict[str, Index]  # the model's class for each path
     sheet: int  # the checksum of to_label.csv while it is empty
+    # Release 0.2.0 recorded none of these.
+    seed: Index = 0
+    pictures: dict[str, str] | None = None  # a fingerprint of the contents of each sampled picture
+    folder: str | None = None  # and of all the pictures
+    weights: dict[str, str] | None = None  # and of the model's file, by its path
 
 
 def read_sample(folder: Path) -> Sample | None:
