@@ -17,7 +17,7 @@ from linear_critic import linear_bound
 from threadpoolctl import threadpool_limits
 
 from domainbed_sharp import bounds
-from domainbed_sharp.results.agreement import TRUSTED_R2, fitted_line
+from domainbed_sharp.results.analysis.agreement import TRUSTED_R2, fitted_line
 
 BANDS = {"2 to 3": 3, "7 to 10": 10, "100 to 300": 300}
 

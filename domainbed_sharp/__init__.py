@@ -10,7 +10,7 @@ __all__ = ["UserError", "load_model", "load_results", "measure", "open_run", "sh
 _HOMES = {
     "UserError": "errors",
     "load_model": "trained.model",
-    "load_results": "results.frame",
+    "load_results": "results.analysis.frame",
     "measure": "measures.anywhere",
     "open_run": "trained.run",
     "sharpness": "measures.sharpness",
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from domainbed_sharp.errors import UserError
     from domainbed_sharp.measures.anywhere import measure
     from domainbed_sharp.measures.sharpness import sharpness
-    from domainbed_sharp.results.frame import load_results
+    from domainbed_sharp.results.analysis.frame import load_results
     from domainbed_sharp.trained.model import load_model
     from domainbed_sharp.trained.run import open_run
 

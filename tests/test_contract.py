@@ -14,7 +14,7 @@ from support import few_photographs, rows, skip_what_the_checkout_cannot_run
 from domainbed_sharp.bounds.registered import BOUNDS
 from domainbed_sharp.measures import MEASURES
 from domainbed_sharp.measures.readout import FREE_MEASURES
-from domainbed_sharp.results.domainbed_names import _ALGORITHMS
+from domainbed_sharp.results.reading.domainbed_names import _ALGORITHMS
 
 BACKBONES = {
     "mlp": ("Debug28", {"backbone": "mlp"}),

@@ -26,7 +26,7 @@ from domainbed_sharp.data.environments import split_environments
 from domainbed_sharp.hook.hook import Hook
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import seed_hash
-from domainbed_sharp.results.domainbed_names import _ALGORITHMS, ENVIRONMENTS
+from domainbed_sharp.results.reading.domainbed_names import _ALGORITHMS, ENVIRONMENTS
 from domainbed_sharp.state.isolation import seed_everything
 
 # What a plain run needs to start without asking PyPI for the newest wilds.

@@ -12,7 +12,7 @@ from support import ROOT, TINY, bound_row, cells, level, rows, write_run
 
 from domainbed_sharp import UserError, bounds, load_results
 from domainbed_sharp.bounds import atc_estimate, critic
-from domainbed_sharp.results.agreement import fitted_line
+from domainbed_sharp.results.analysis.agreement import fitted_line
 
 
 def sample(rng, means, n, signal=1.0, noise=1.0, offset=0.0):

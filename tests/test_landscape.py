@@ -8,7 +8,7 @@ from support import TINY, rows, saved_weights
 from torch.nn import functional as F
 
 from domainbed_sharp import open_run
-from domainbed_sharp.results import landscape_figures
+from domainbed_sharp.results.figures import landscapes
 from domainbed_sharp.scripts.main import run
 from domainbed_sharp.trained.landscape import geometry
 
@@ -112,7 +112,7 @@ def test_an_infinite_loss_is_a_gap(runs, drawn):
     line = pd.DataFrame(
         {"x": [0, 0.5, 1] * 2, "role": ["source"] * 3 + ["target"] * 3, "loss": [1, np.inf, 2] * 2, "error": 0}
     )
-    ax = landscape_figures.line_figure(line, ["a", "b"]).axes[0]
+    ax = landscapes.line_figure(line, ["a", "b"]).axes[0]
     assert np.isnan(ax.lines[0].get_ydata()[1]) and ax.get_ylim()[1] < 3
 
 

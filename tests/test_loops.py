@@ -21,7 +21,7 @@ from support import (
 
 from domainbed_sharp import load_results, open_run
 from domainbed_sharp.catalogues.domainbed.checkout import is_upstream_script
-from domainbed_sharp.results.domainbed_names import _ALGORITHMS
+from domainbed_sharp.results.reading.domainbed_names import _ALGORITHMS
 
 QUICK = ["--bounds", "binomial", "robust"]
 # Early, so that the algorithms which then replace their optimiser do so both before and after a stop.

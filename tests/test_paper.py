@@ -16,7 +16,8 @@ from support import TINY, bound_row, cells, level, rows, write_run
 
 import domainbed_sharp
 from domainbed_sharp import load_results
-from domainbed_sharp.results import compare, plots, plotting
+from domainbed_sharp.results import compare
+from domainbed_sharp.results.figures import plots, plotting
 
 ODD = 'a_b & 5% "þ" $x$'
 GAINS = {"ERM": 0, "SAM": 0.1, ODD: -0.05}

@@ -11,8 +11,9 @@ from scipy import stats
 from support import bound_row, level, write_run
 
 from domainbed_sharp import UserError, load_results
-from domainbed_sharp.results import compare, correlate, statistics
-from domainbed_sharp.results.comparison import _paired
+from domainbed_sharp.results import compare, correlate
+from domainbed_sharp.results.analysis import statistics
+from domainbed_sharp.results.analysis.comparison import _paired
 
 
 @pytest.mark.parametrize("seed", range(5))

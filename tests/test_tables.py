@@ -172,7 +172,7 @@ import sys
 from domainbed_sharp.scripts.main import run
 for command in ("collect_results", "compare", "correlate"):
     assert run([command, "--input_dir", sys.argv[1]]) == 0
-import domainbed_sharp.results.report
+import domainbed_sharp.results.report.page
 print(sorted({"torch", "domainbed"} & set(sys.modules)))
 """
     assert python("-c", code, sweep).stdout.endswith("\n[]\n")

@@ -73,7 +73,7 @@ def outputs(dbsharp, root, *flags, status=0):
     ],
 )
 def test_a_warning_reaches_every_output_once(dbsharp, tmp_path, capsys, monkeypatch, fault, kind, phrase):
-    monkeypatch.setattr("domainbed_sharp.results.report._figures", lambda *args: [])
+    monkeypatch.setattr("domainbed_sharp.results.report.page._figures", lambda *args: [])
     root = sweep_with(tmp_path, fault)
     assert [" ".join(text.split()).count(phrase) for text in outputs(dbsharp, root, "--strict", status=1)] == [1] * 13
     marked = {key[2:4] for key, row in cells(dbsharp, root).items() if row["warnings"] == kind and key[2] == "SWAD"}

@@ -28,12 +28,12 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args = parser.parse_args(argv)
     form = args.format or ("latex" if args.latex else "text")
 
-    from domainbed_sharp.results.formats import emit
-    from domainbed_sharp.results.frame import read_results
-    from domainbed_sharp.results.legacy import write_legacy
-    from domainbed_sharp.results.selection import RULES
-    from domainbed_sharp.results.summary import summaries_of, tidy
-    from domainbed_sharp.results.tables import DEFAULT_METRICS, partial_averages, result_tables
+    from domainbed_sharp.results.analysis.frame import read_results
+    from domainbed_sharp.results.analysis.selection import RULES
+    from domainbed_sharp.results.tables.collected import DEFAULT_METRICS, partial_averages, result_tables
+    from domainbed_sharp.results.tables.formats import emit
+    from domainbed_sharp.results.tables.legacy import write_legacy
+    from domainbed_sharp.results.tables.summary import summaries_of, tidy
 
     results = read_results(args.input_dir, args.include_unfinished, args.auto_lr, metrics=args.metrics)
     default = ["accuracy"] if args.auto_lr else None if form in ("csv", "json") else DEFAULT_METRICS

@@ -18,9 +18,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_by_trial(parser)
     args = parser.parse_args(argv)
 
-    from domainbed_sharp.results import comparison
-    from domainbed_sharp.results.formats import emit
-    from domainbed_sharp.results.frame import read_results
+    from domainbed_sharp.results.analysis import comparison
+    from domainbed_sharp.results.analysis.frame import read_results
+    from domainbed_sharp.results.tables.formats import emit
 
     results = read_results(args.input_dir, args.include_unfinished, metrics=args.metrics)
     metrics = results.metrics(args.metrics, comparison.DEFAULT_METRICS)

@@ -16,9 +16,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_step(parser)
     args = parser.parse_args(argv)
 
-    from domainbed_sharp.results.formats import emit
-    from domainbed_sharp.results.frame import read_results
-    from domainbed_sharp.results.prediction import predict, prediction_tables
+    from domainbed_sharp.results.analysis.frame import read_results
+    from domainbed_sharp.results.analysis.prediction import predict, prediction_tables
+    from domainbed_sharp.results.tables.formats import emit
 
     results = read_results(args.input_dir, args.include_unfinished, metrics=args.metrics or ["all"])
     prediction = predict(results, args.metrics, args.step)

@@ -17,9 +17,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_selection(parser)
     args = parser.parse_args(argv)
 
-    from domainbed_sharp.results.formats import emit
-    from domainbed_sharp.results.frame import read_results
-    from domainbed_sharp.results.winners import winner_tables, winners
+    from domainbed_sharp.results.analysis.frame import read_results
+    from domainbed_sharp.results.analysis.winners import winner_tables, winners
+    from domainbed_sharp.results.tables.formats import emit
 
     results = read_results(args.input_dir, args.include_unfinished, with_hparams=True)
     records = winners(results.checkpoints, args.selection)

@@ -26,7 +26,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from domainbed_sharp.data import DATASETS
     from domainbed_sharp.measures import MEASURES
     from domainbed_sharp.measures.readout import FREE_MEASURES
-    from domainbed_sharp.results.metrics import EXTRAS
+    from domainbed_sharp.results.reading.metrics import EXTRAS
 
     def owners(classes: Any) -> list[tuple[str, list[str]]]:
         return [(name, [_summary(cls), *map(str, getattr(cls, "search_space", ()))]) for name, cls in classes.items()]

@@ -38,8 +38,8 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if not 2 <= args.width <= 20:
         raise UserError(f"--width must be from 2 to 20 inches, not {args.width}.")
 
-    from domainbed_sharp.results import layouts, plotting
-    from domainbed_sharp.results.frame import read_results
+    from domainbed_sharp.results.analysis.frame import read_results
+    from domainbed_sharp.results.figures import layouts, plotting
 
     plotting.format_of(args.output)
     results = read_results(

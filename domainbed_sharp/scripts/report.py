@@ -19,8 +19,8 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_selection(parser)
     args = parser.parse_args(argv)
 
-    from domainbed_sharp.results.frame import read_results
-    from domainbed_sharp.results.report import write_report
+    from domainbed_sharp.results.analysis.frame import read_results
+    from domainbed_sharp.results.report.page import write_report
 
     results = read_results(args.input_dir, args.include_unfinished)
     warnings = write_report(results, args.output, args.baseline, args.selection, args.figures_dir)

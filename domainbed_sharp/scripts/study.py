@@ -22,7 +22,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         raise UserError(f"--seed must be 0 or more, not {args.seed}.")
     args.output_dir.mkdir(parents=True, exist_ok=True)
 
-    from domainbed_sharp.results import plotting
+    from domainbed_sharp.results.figures import plotting
 
     study, stem = import_module(f"domainbed_sharp.studies.{args.name}"), args.output_dir / args.name
     table = study.run(args.seed)

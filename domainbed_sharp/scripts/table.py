@@ -36,9 +36,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--wide", action="store_true", help="span both columns of the page, as a table*")
     args = parser.parse_args(argv)
 
-    from domainbed_sharp.results.frame import read_results
-    from domainbed_sharp.results.paper_formats import is_crowded, rendered
-    from domainbed_sharp.results.paper_table import Layout, paper_table
+    from domainbed_sharp.results.analysis.frame import read_results
+    from domainbed_sharp.results.tables.paper_formats import is_crowded, rendered
+    from domainbed_sharp.results.tables.paper_table import Layout, paper_table
 
     results = read_results(args.input_dir, args.include_unfinished, metrics=[*(args.metrics or ()), *args.averages])
     table = paper_table(results, Layout(**{field.name: getattr(args, field.name) for field in fields(Layout)}))

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from domainbed_sharp import bounds
 from domainbed_sharp.bounds.robustness import measured_epsilon
-from domainbed_sharp.results.plotting import COLUMN, legend, panels, series
+from domainbed_sharp.results.figures.plotting import COLUMN, legend, panels, series
 
 # The paper gives no settings for this example.
 N, DIM, CELLS, TRIALS = 100, 20, 27, 5

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from domainbed_sharp import bounds
 from domainbed_sharp.bounds.robustness import measured_epsilon, sharpness_terms
 from domainbed_sharp.measures.losses import cross_entropy
-from domainbed_sharp.results.plotting import COLUMN, legend, log_axis, panels, series
+from domainbed_sharp.results.figures.plotting import COLUMN, legend, log_axis, panels, series
 from domainbed_sharp.studies.models import logistic_head, on_sphere, relu_features
 
 # The paper gives no settings for this model.

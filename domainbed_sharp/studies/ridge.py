@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from domainbed_sharp.results.plotting import COLUMN, legend, panels, series
+from domainbed_sharp.results.figures.plotting import COLUMN, legend, panels, series
 from domainbed_sharp.studies.models import on_sphere
 
 N, DIM, TRIALS = 50, 100, 10

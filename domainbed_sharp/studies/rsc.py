@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from domainbed_sharp.bounds.rsc_bound import muted, muting_effects
 from domainbed_sharp.measures.losses import cross_entropy
-from domainbed_sharp.results.plotting import COLUMN, legend, panels, series
+from domainbed_sharp.results.figures.plotting import COLUMN, legend, panels, series
 
 # The paper gives no settings for its corollaries.
 N, DIM, CLASSES = 2000, 48, 5

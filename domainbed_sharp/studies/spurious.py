@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from domainbed_sharp import bounds
-from domainbed_sharp.results.plotting import COLUMN, legend, panels, series
+from domainbed_sharp.results.figures.plotting import COLUMN, legend, panels, series
 from domainbed_sharp.studies.models import logistic_head, on_sphere, relu_features
 
 N, DIM, TRIALS = 500, 100, 5

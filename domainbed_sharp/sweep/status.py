@@ -21,7 +21,7 @@ def summary(states: list[State]) -> str:
 
 def result_warnings(root: Path) -> list[WarningRecord]:
     """What the tables will warn of, apart from the unfinished runs, which the status itself shows."""
-    from domainbed_sharp.results.frame import read_results
+    from domainbed_sharp.results.analysis.frame import read_results
 
     try:
         found = read_results(root).warnings_under(["iid"])

@@ -19,7 +19,7 @@ from domainbed_sharp.records import files
 from domainbed_sharp.records.description import Combination, Stage
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.settings import HookSettings
-from domainbed_sharp.results.run_data import RunData
+from domainbed_sharp.results.reading.run_data import RunData
 from domainbed_sharp.state.weights import copy_state, write_model_file
 from domainbed_sharp.trained.combining.groups import Group, leak
 from domainbed_sharp.trained.combining.members import member_of, usable

@@ -9,10 +9,10 @@ from typing import Any
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import seeds_of
-from domainbed_sharp.results.facts import text
-from domainbed_sharp.results.labels import LabelledRow
-from domainbed_sharp.results.pools import pools
-from domainbed_sharp.results.run_data import RunData
+from domainbed_sharp.results.grouping.facts import text
+from domainbed_sharp.results.grouping.labels import LabelledRow
+from domainbed_sharp.results.grouping.pools import pools
+from domainbed_sharp.results.reading.run_data import RunData
 
 SHARE = "Launch the sweep with --shared_start random, or with --shared_start probe for a pretrained network."
 

@@ -9,7 +9,7 @@ from domainbed_sharp.records.description import Member
 from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.job import planned_checkpoints
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.run_data import RunData, is_index
+from domainbed_sharp.results.reading.run_data import RunData, is_index
 from domainbed_sharp.state.weights import read_model_file
 from domainbed_sharp.trained.combining.groups import kept_weights
 

@@ -15,7 +15,7 @@ from domainbed_sharp.records import locks
 from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.folder import RunFolder, find_runs
 from domainbed_sharp.records.warnings import listed, show
-from domainbed_sharp.results.frame import read_results
+from domainbed_sharp.results.analysis.frame import read_results
 from domainbed_sharp.trained.combining.derived import derive
 from domainbed_sharp.trained.combining.groups import Group, groups_of, kept_weights, problems
 from domainbed_sharp.trained.combining.members import member_of

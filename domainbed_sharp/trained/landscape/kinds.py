@@ -13,8 +13,8 @@ from domainbed_sharp.catalogues.catalogue import default_device
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.progress import progress
 from domainbed_sharp.records import files
-from domainbed_sharp.results import landscape_figures, plotting
-from domainbed_sharp.results.formats import as_csv
+from domainbed_sharp.results.figures import landscapes, plotting
+from domainbed_sharp.results.tables.formats import as_csv
 from domainbed_sharp.state.isolation import assign_weights
 from domainbed_sharp.trained.landscape import geometry
 from domainbed_sharp.trained.landscape.alike import check_alike, run_names
@@ -99,7 +99,7 @@ def _radius(request: Request, runs: list[TrainedRun]) -> tuple[pd.DataFrame, Fig
                         rows += [{"run": name, "direction": number, "radius": radius} | row for row in found]
                         bar.update(bool(radius))
     table = pd.DataFrame(rows)
-    return table, landscape_figures.radius_figure(table)
+    return table, landscapes.radius_figure(table)
 
 
 def _line(request: Request, runs: list[TrainedRun]) -> tuple[pd.DataFrame, Figure]:
@@ -108,7 +108,7 @@ def _line(request: Request, runs: list[TrainedRun]) -> tuple[pd.DataFrame, Figur
         for x in progress(np.linspace(0, 1, request.n_points).round(12).tolist(), desc="line", unit="point"):
             rows += [{"x": x} | row for row in surface.at(geometry.mixed(ends, [1 - x, x], variances))]
     table = pd.DataFrame(rows)
-    return table, landscape_figures.line_figure(table, run_names(runs))
+    return table, landscapes.line_figure(table, run_names(runs))
 
 
 def _plane(request: Request, runs: list[TrainedRun]) -> tuple[pd.DataFrame, Figure]:
@@ -128,4 +128,4 @@ def _plane(request: Request, runs: list[TrainedRun]) -> tuple[pd.DataFrame, Figu
             shares = [1, x, y] if len(runs) == 1 else geometry.plane_shares(places, x, y)
             rows += [{"x": x, "y": y} | row for row in surface.at(geometry.mixed(corners, shares, variances))]
     table = pd.DataFrame(rows)
-    return table, landscape_figures.plane_figure(table, dict(zip(run_names(runs), places, strict=True)))
+    return table, landscapes.plane_figure(table, dict(zip(run_names(runs), places, strict=True)))

@@ -12,7 +12,7 @@ from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.schema import FORMAT
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.records.warnings import listed
-from domainbed_sharp.results.formats import inert
+from domainbed_sharp.results.tables.formats import inert
 from domainbed_sharp.trained.new_domain import sample as samples
 from domainbed_sharp.trained.new_domain.drawing import Drawing
 from domainbed_sharp.trained.new_domain.error import error_rows, error_sentences

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from domainbed_sharp.results.plotting import COLOURS, legend, literal, log_axis, panels, series, styled
-from domainbed_sharp.results.run_data import TERMS
+from domainbed_sharp.results.figures.plotting import COLOURS, legend, literal, log_axis, panels, series, styled
+from domainbed_sharp.results.reading.run_data import TERMS
 
 
 @styled()

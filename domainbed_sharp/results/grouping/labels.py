@@ -10,10 +10,10 @@ from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.search import GRID_SEARCH
 from domainbed_sharp.records.warnings import Place
-from domainbed_sharp.results.domainbed_names import algorithm_rank, dataset_rank
-from domainbed_sharp.results.facts import SEARCHED, UNSET, text
-from domainbed_sharp.results.rows import TableRow
-from domainbed_sharp.results.run_data import RunData
+from domainbed_sharp.results.grouping.facts import SEARCHED, UNSET, text
+from domainbed_sharp.results.grouping.rows import TableRow
+from domainbed_sharp.results.reading.domainbed_names import algorithm_rank, dataset_rank
+from domainbed_sharp.results.reading.run_data import RunData
 
 AVERAGE = "Avg"
 # These are named wherever they differ at all, and not only among the rows of one algorithm.

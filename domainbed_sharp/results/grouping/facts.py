@@ -20,7 +20,7 @@ import numpy as np
 from domainbed_sharp.records.execution import SEEDED_BY_WORKER
 from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.job import TRAIN_DEFAULTS
-from domainbed_sharp.results.run_data import RunData, is_index
+from domainbed_sharp.results.reading.run_data import RunData, is_index
 
 Facts = dict[tuple, str]
 SEARCHED = "searched"

@@ -17,15 +17,17 @@ from domainbed_sharp import __version__
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results import comparison, figures, findings, layouts, plotting
-from domainbed_sharp.results.correlation import one_per_run
-from domainbed_sharp.results.document import Document
-from domainbed_sharp.results.frame import Results
-from domainbed_sharp.results.layouts import Options
-from domainbed_sharp.results.prediction import predict, prediction_tables
-from domainbed_sharp.results.selection import RULES, trained
-from domainbed_sharp.results.summary import summaries_of
-from domainbed_sharp.results.tables import DEFAULT_METRICS, result_tables
+from domainbed_sharp.results.analysis import comparison
+from domainbed_sharp.results.analysis.correlation import one_per_run
+from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.analysis.prediction import predict, prediction_tables
+from domainbed_sharp.results.analysis.selection import RULES, trained
+from domainbed_sharp.results.figures import details, layouts, plotting
+from domainbed_sharp.results.figures.layouts import Options
+from domainbed_sharp.results.report import findings
+from domainbed_sharp.results.tables.collected import DEFAULT_METRICS, result_tables
+from domainbed_sharp.results.tables.document import Document
+from domainbed_sharp.results.tables.summary import summaries_of
 
 MAX_CURVES = 12  # algorithms in a figure over training
 # By the name of its file, the kind of `dbsharp plot` and its caption.
@@ -65,7 +67,7 @@ def write_report(
         images.append({"caption": f"{dataset}: {caption}", "png": _encoded(figure)})
         if figures_dir:
             plotting.save(figure, figures_dir / f"{index + 1}_{re.sub(r'[^A-Za-z0-9]+', '_', dataset)[:60]}_{kind}")
-    template = package_files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    template = package_files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(template)
     html = page.render(
         datasets=list(results.environments),
@@ -100,12 +102,12 @@ def _figures(results: Results, options: Options) -> Iterator[tuple[str, str, str
         curves = _curves(results.checkpoints, trained(runs))
         if curves["step"].nunique() > 1:
             caption = "each environment's sharpness over training, for the first target and draw, averaged over trials."
-            yield dataset, "environments", caption, figures.sharpness_over_training(curves, environments)
+            yield dataset, "environments", caption, details.sharpness_over_training(curves, environments)
         keys = ["run", "step", "test_env"]
         bounds = runs.assign(error=1 - runs["accuracy"])[[*keys, "error"]].merge(results.bounds, on=keys)
         if bounds["value"].notna().any():
             caption = "each bound and its terms against the observed error, averaged over runs at the last step."
-            yield dataset, "terms", caption, figures.bound_terms(bounds)
+            yield dataset, "terms", caption, details.bound_terms(bounds)
 
 
 def _curves(frame: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from itertools import groupby
 
-from domainbed_sharp.results.formats import as_csv, latex, markdown
-from domainbed_sharp.results.labels import AVERAGE
-from domainbed_sharp.results.metrics import about
-from domainbed_sharp.results.paper_table import Entry, Line, PaperTable
+from domainbed_sharp.results.grouping.labels import AVERAGE
+from domainbed_sharp.results.reading.metrics import about
+from domainbed_sharp.results.tables.formats import as_csv, latex, markdown
+from domainbed_sharp.results.tables.paper_table import Entry, Line, PaperTable
 
 BOLD = " The best value of each column is bold."
 COLUMN_CHARACTERS = 70  # in a row, beyond which a column's width makes the type too small

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from domainbed_sharp.records.files import decoded_whole, read_rows
 from domainbed_sharp.records.schema import Index, fitting
-from domainbed_sharp.results.run_data import is_number
+from domainbed_sharp.results.reading.run_data import is_number
 
 _ABSENT = -np.inf  # which JSON cannot hold, unlike null
 _DIVERGED_THEN = "The model diverged"  # release 0.1.0 said so only in the reason

@@ -6,12 +6,12 @@ from string import ascii_lowercase
 import pandas as pd
 
 from domainbed_sharp.records.warnings import Place, WarningRecord, listed
-from domainbed_sharp.results.document import Document, Section, Table, number
-from domainbed_sharp.results.frame import Results
-from domainbed_sharp.results.labels import AVERAGE
-from domainbed_sharp.results.metrics import about
-from domainbed_sharp.results.selection import RULES, single, trained
-from domainbed_sharp.results.summary import Cell, Rows, View, across_datasets
+from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.analysis.selection import RULES, single, trained
+from domainbed_sharp.results.grouping.labels import AVERAGE
+from domainbed_sharp.results.reading.metrics import about
+from domainbed_sharp.results.tables.document import Document, Section, Table, number
+from domainbed_sharp.results.tables.summary import Cell, Rows, View, across_datasets
 
 DEFAULT_METRICS = (
     *("accuracy", "regret", "relative_flatness", "kappa"),

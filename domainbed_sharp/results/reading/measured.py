@@ -17,8 +17,8 @@ from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.schema import Index, fitting
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.run_data import TERMS, BoundValue, Measured, RunData, is_number
-from domainbed_sharp.results.sharpness_table import SharpnessTable
+from domainbed_sharp.results.reading.run_data import TERMS, BoundValue, Measured, RunData, is_number
+from domainbed_sharp.results.reading.sharpness_table import SharpnessTable
 
 NOTHING = Measured((), np.empty((0, 0)), {}, {}, ())
 # Release 0.1.0 did not write a bound's settings into its row.

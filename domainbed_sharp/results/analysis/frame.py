@@ -12,15 +12,17 @@ import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.warnings import WarningRecord, show, summed
-from domainbed_sharp.results import agreement, doubts, labels
-from domainbed_sharp.results.domainbed_names import CLASSES
-from domainbed_sharp.results.gathering import gather
-from domainbed_sharp.results.labels import LabelledRow
-from domainbed_sharp.results.measured import versions_apart
-from domainbed_sharp.results.metrics import BOUND_NAMES, EXTRAS, LOGGED
-from domainbed_sharp.results.rows import rows_of
-from domainbed_sharp.results.run_data import BoundValue, RunData, is_index
-from domainbed_sharp.results.selection import select
+from domainbed_sharp.results.analysis import agreement
+from domainbed_sharp.results.analysis.selection import select
+from domainbed_sharp.results.grouping import labels
+from domainbed_sharp.results.grouping.labels import LabelledRow
+from domainbed_sharp.results.grouping.rows import rows_of
+from domainbed_sharp.results.grouping.warnings import row_warnings, selection_warnings
+from domainbed_sharp.results.reading.domainbed_names import CLASSES
+from domainbed_sharp.results.reading.gathering import gather
+from domainbed_sharp.results.reading.measured import versions_apart
+from domainbed_sharp.results.reading.metrics import BOUND_NAMES, EXTRAS, LOGGED
+from domainbed_sharp.results.reading.run_data import BoundValue, RunData, is_index
 
 Directories = str | Path | Iterable[str | Path]
 COLLAPSED = 0.999  # share of the source examples predicted as one class
@@ -84,7 +86,7 @@ class Results:
 
     def warnings_under(self, rules: Iterable[str], more: Iterable[WarningRecord] = ()) -> list[WarningRecord]:
         """All that an output which shows these selection rules has to give."""
-        return summed([*self.warnings, *doubts.selection_warnings(self.checkpoints, list(rules), self.selected), *more])
+        return summed([*self.warnings, *selection_warnings(self.checkpoints, list(rules), self.selected), *more])
 
 
 class _Shared(list):
@@ -147,7 +149,7 @@ def read_results(
         replace(warning, cells=tuple(cell for path in warning.runs for cell in cells.get(path, ())))
         for warning in [*reading.warnings, *unlike, *(warning for _, own in found for warning in own)]
     ]
-    warnings += doubts.row_warnings(rows, reading.absent)
+    warnings += row_warnings(rows, reading.absent)
 
     bounds = pd.DataFrame([bound for _, run in placed for bound in run.measured.bounds], columns=BoundValue._fields)
     bounds.insert(0, "run", np.repeat(_objects(r.path for _, r in placed), [len(r.measured.bounds) for _, r in placed]))

@@ -10,12 +10,12 @@ import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.warnings import Place, WarningRecord
-from domainbed_sharp.results.document import Document, Table, number
-from domainbed_sharp.results.doubts import selection_warnings, unlike_settings
-from domainbed_sharp.results.frame import settings_by_row, with_warnings
-from domainbed_sharp.results.metrics import about
-from domainbed_sharp.results.selection import select
-from domainbed_sharp.results.statistics import CONFIDENCE, holm, t_interval
+from domainbed_sharp.results.analysis.frame import settings_by_row, with_warnings
+from domainbed_sharp.results.analysis.selection import select
+from domainbed_sharp.results.analysis.statistics import CONFIDENCE, holm, t_interval
+from domainbed_sharp.results.grouping.warnings import selection_warnings, unlike_settings
+from domainbed_sharp.results.reading.metrics import about
+from domainbed_sharp.results.tables.document import Document, Table, number
 
 DEFAULT_METRICS = ("accuracy", "relative_flatness")
 FEW_TRIALS = 5  # below this, finding no difference says little

@@ -6,8 +6,8 @@ from os.path import dirname
 
 from domainbed_sharp.records.job import seed_hash
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.facts import Facts, Knowledge, agree, text
-from domainbed_sharp.results.run_data import RunData
+from domainbed_sharp.results.grouping.facts import Facts, Knowledge, agree, text
+from domainbed_sharp.results.reading.run_data import RunData
 
 
 @dataclass

@@ -8,13 +8,13 @@ from matplotlib.figure import Figure
 
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results import plots
-from domainbed_sharp.results.comparison import comparisons
-from domainbed_sharp.results.correlation import flag_warnings, one_per_run
-from domainbed_sharp.results.frame import Results
-from domainbed_sharp.results.labels import chosen_labels
-from domainbed_sharp.results.plotting import COLUMN, legend, literal, panels, styled
-from domainbed_sharp.results.winners import varied_hparams
+from domainbed_sharp.results.analysis.comparison import comparisons
+from domainbed_sharp.results.analysis.correlation import flag_warnings, one_per_run
+from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.analysis.winners import varied_hparams
+from domainbed_sharp.results.figures import plots
+from domainbed_sharp.results.figures.plotting import COLUMN, legend, literal, panels, styled
+from domainbed_sharp.results.grouping.labels import chosen_labels
 
 DEFAULT_METRICS = {
     "curves": ("accuracy", "relative_flatness"),

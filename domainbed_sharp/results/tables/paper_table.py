@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.document import number
-from domainbed_sharp.results.frame import Results
-from domainbed_sharp.results.labels import AVERAGE, chosen_labels
-from domainbed_sharp.results.metrics import about
-from domainbed_sharp.results.selection import RULES, single
-from domainbed_sharp.results.summary import Cell, across_datasets, summaries_of
-from domainbed_sharp.results.tables import draws_of, footnote, span, spread
+from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.analysis.selection import RULES, single
+from domainbed_sharp.results.grouping.labels import AVERAGE, chosen_labels
+from domainbed_sharp.results.reading.metrics import about
+from domainbed_sharp.results.tables.collected import draws_of, footnote, span, spread
+from domainbed_sharp.results.tables.document import number
+from domainbed_sharp.results.tables.summary import Cell, across_datasets, summaries_of
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from os.path import basename, dirname, join
 import pandas as pd
 
 from domainbed_sharp.records.warnings import Place, WarningRecord, listed
-from domainbed_sharp.results.facts import text
-from domainbed_sharp.results.labels import LabelledRow, differences
-from domainbed_sharp.results.pools import pools
-from domainbed_sharp.results.run_data import Absent, RunData
-from domainbed_sharp.results.selection import single, trained
+from domainbed_sharp.results.analysis.selection import single, trained
+from domainbed_sharp.results.grouping.facts import text
+from domainbed_sharp.results.grouping.labels import LabelledRow, differences
+from domainbed_sharp.results.grouping.pools import pools
+from domainbed_sharp.results.reading.run_data import Absent, RunData
 
 RELAUNCH = (
     "Launch the sweep again to finish them. Until then, a cell may be chosen among fewer runs than its neighbours."

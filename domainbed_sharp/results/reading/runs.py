@@ -16,9 +16,9 @@ from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import PLACE_ARGS, TRAIN_DEFAULTS
 from domainbed_sharp.records.schema import FORMAT, NewerFormat
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.domainbed_names import ENVIRONMENTS
-from domainbed_sharp.results.measured import NOTHING, read_measured
-from domainbed_sharp.results.run_data import Absent, RunData, Slot, is_index, numbers, typed_hparams
+from domainbed_sharp.results.reading.domainbed_names import ENVIRONMENTS
+from domainbed_sharp.results.reading.measured import NOTHING, read_measured
+from domainbed_sharp.results.reading.run_data import Absent, RunData, Slot, is_index, numbers, typed_hparams
 
 _NOT_SETTINGS = (*Slot.__struct_fields__, *PLACE_ARGS, "seed", "hparams")
 _ACCURACY = re.compile(r"(fd_)?env\d+_\w+_acc")

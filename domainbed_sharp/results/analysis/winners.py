@@ -8,8 +8,8 @@ import pandas as pd
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.document import Document, Table, number
-from domainbed_sharp.results.selection import RULES, select, single, trained
+from domainbed_sharp.results.analysis.selection import RULES, select, single, trained
+from domainbed_sharp.results.tables.document import Document, Table, number
 
 EDGE = 0.1  # of the range, at each end
 PREFIX = "hparam_"

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from domainbed_sharp.results.document import Document
-from domainbed_sharp.results.frame import Results
-from domainbed_sharp.results.labels import AVERAGE
-from domainbed_sharp.results.metrics import LOGGED
-from domainbed_sharp.results.selection import RULES
+from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.analysis.selection import RULES
+from domainbed_sharp.results.grouping.labels import AVERAGE
+from domainbed_sharp.results.reading.metrics import LOGGED
+from domainbed_sharp.results.tables.document import Document
 
 OVER_TARGETS = "worst_accuracy is one figure for all the targets, and stands under Avg."
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from domainbed_sharp.results.labels import NETWORK, LabelledRow
+from domainbed_sharp.results.grouping.labels import NETWORK, LabelledRow
 
 
 def pools(rows: Iterable[LabelledRow]) -> Iterator[tuple[str, list[LabelledRow]]]:

@@ -1,0 +1,1 @@
+"""The rows as one DataFrame, and the selection rules and statistics on it."""

@@ -1,0 +1,125 @@
+"""Model selection: one checkpoint for each dataset, algorithm, test environment and trial."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from domainbed_sharp.errors import UserError, unknown
+
+GROUP = ["dataset", "algorithm", "test_env", "trial_seed"]
+_READ = [*GROUP, "hparams_seed", "step", "last", "n_envs", "n_test_envs", "source_env", "other_env", "other_accuracy"]
+_READ += ["members", "accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "relative_flatness"]
+
+
+def single(frame: pd.DataFrame) -> pd.DataFrame:
+    """The runs that hold out one environment, or all but one. Only these are ever reported."""
+    reported = (frame["n_test_envs"] == 1) | (frame["source_env"].notna() if "source_env" in frame else False)
+    return frame if reported.all() else frame[reported]
+
+
+def trained(frame: pd.DataFrame) -> pd.DataFrame:
+    """Without the ensembles and soups, which are no draws, and no samples apart from their members."""
+    return frame[frame["members"] == 0] if "members" in frame and frame["members"].any() else frame
+
+
+def highest(frame: pd.DataFrame, score: str, group: list[str] = GROUP) -> pd.DataFrame:
+    """As in DomainBed, a tie goes to the highest hparams_seed, and within it to the first step."""
+    keys = frame[list(dict.fromkeys([*group, score, "hparams_seed", "step"]))]
+    keys = keys[~(keys[score] < keys.groupby(group, sort=False)[score].transform("max"))]
+    ranked = keys.sort_values([score, "hparams_seed", "step"], ascending=[False, False, True], kind="stable")
+    return frame.loc[ranked.drop_duplicates(group).index.sort_values()]
+
+
+def _iid(frame: pd.DataFrame) -> pd.DataFrame:
+    return highest(single(frame), "val_accuracy")
+
+
+def _oracle(frame: pd.DataFrame) -> pd.DataFrame:
+    return highest(single(frame[frame["last"]]), "target_out_accuracy")
+
+
+def _last(frame: pd.DataFrame) -> pd.DataFrame:
+    return single(frame[frame["last"] & (frame["hparams_seed"] == 0)])
+
+
+def _loo(frame: pd.DataFrame) -> pd.DataFrame:
+    keys = [*GROUP, "hparams_seed", "step"]
+    pairs = frame.drop(index=single(frame).index).query("n_test_envs == 2")
+    if pairs.empty:
+        return frame.iloc[:0]
+    scores = []
+    for (n_envs, _), part in pairs.groupby(["n_envs", "test_env"]):
+        wide = part.pivot(index=keys, columns="other_env", values="other_accuracy").dropna()
+        if wide.shape[1] == n_envs - 1:
+            # Summed in DomainBed's order, so that rounding breaks ties as it does there.
+            means = np.ascontiguousarray(wide.to_numpy()).sum(1) / (n_envs - 1)
+            scores.append(pd.Series(means, wide.index, name="_loo"))
+    if not scores:
+        return frame.iloc[:0]
+    scored = single(frame).join(pd.concat(scores), on=keys, how="inner")
+    return highest(scored, "_loo").drop(columns="_loo")
+
+
+def _flat(frame: pd.DataFrame) -> pd.DataFrame:
+    if "relative_flatness" not in frame:
+        return frame.iloc[:0]
+    runs = single(frame)
+    best = _iid(runs).set_index(GROUP)
+    floor = runs[GROUP].join((best["val_accuracy"] - best["val_stderr"]).rename("floor"), on=GROUP)["floor"]
+    near = runs[runs["val_accuracy"] >= floor]
+    # A choice among only the checkpoints that happen to be measured would be another rule.
+    measured = near["relative_flatness"].notna().groupby([near[key] for key in GROUP]).transform("all")
+    near = near[measured.astype(bool)]
+    return highest(near.assign(_flat=-near["relative_flatness"]), "_flat").drop(columns="_flat")
+
+
+@dataclass(frozen=True)
+class Rule:
+    choose: Callable[[pd.DataFrame], pd.DataFrame]
+    title: str  # DomainBed's own, for its three rules
+    needs: str
+
+
+_ALONE = "a finished run that holds out this environment alone"
+RULES = {
+    "iid": Rule(_iid, "training-domain validation set", _ALONE),
+    "loo": Rule(
+        _loo,
+        "leave-one-domain-out cross-validation",
+        "the runs that hold out each pair of environments, which --single_test_envs leaves out",
+    ),
+    "oracle": Rule(_oracle, "test-domain validation set (oracle)", _ALONE),
+    "last": Rule(_last, "default hyper-parameters, last step", f"{_ALONE}, with hparams_seed 0"),
+    "flat": Rule(
+        _flat,
+        "flattest within one standard error of the best validation accuracy",
+        "sharpness at every checkpoint, which `dbsharp train` records and `dbsharp measure` cannot",
+    ),
+}
+
+
+def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
+    """The rows of `load_results` that `rule` chooses, with their `regret` and `worst_accuracy`.
+
+    Regret is the highest target accuracy of any checkpoint of the trial, minus the chosen one's. An ensemble or a
+    soup has none.
+    """
+    if rule not in RULES:
+        raise UserError(unknown("selection rule", rule, RULES))
+    frame = frame if frame.index.is_unique else frame.reset_index(drop=True)
+    narrow = frame[[name for name in _READ if name in frame]]  # the rules copy what they sort
+    # Numbers are grouped many times faster than names.
+    narrow = narrow.assign(**{name: pd.factorize(np.asarray(narrow[name], object))[0] for name in GROUP[:2]})
+    chosen = RULES[rule].choose(narrow)
+    best = single(trained(narrow)).groupby(GROUP)["accuracy"].max().rename("best")
+    regret = chosen[GROUP].join(best, on=GROUP)["best"] - chosen["accuracy"]
+    return frame.loc[chosen.index].copy().assign(regret=regret, worst_accuracy=_worst(chosen))
+
+
+def _worst(chosen: pd.DataFrame) -> pd.Series:
+    """The lowest accuracy of the row's trial, if that has every target."""
+    about = chosen.reindex(columns=["n_envs", "source_env"])
+    trials = chosen.groupby(["dataset", "algorithm", "trial_seed"])["accuracy"]
+    return trials.transform("min").where(trials.transform("size") == about["n_envs"] - about["source_env"].notna())

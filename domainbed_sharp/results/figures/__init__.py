@@ -1,0 +1,1 @@
+"""The figures of `dbsharp plot`, `landscape` and `report`."""

@@ -1,0 +1,1 @@
+"""Run folders as arrays: every intact record, and what is absent."""

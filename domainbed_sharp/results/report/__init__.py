@@ -1,0 +1,1 @@
+"""One HTML page with the findings, the tables and the figures."""
