@@ -20,11 +20,12 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
     from domainbed_sharp.results.analysis import comparison
     from domainbed_sharp.results.analysis.frame import read_results
+    from domainbed_sharp.results.tables.comparison import comparison_records, comparison_tables
     from domainbed_sharp.results.tables.formats import emit
 
     results = read_results(args.input_dir, args.include_unfinished, metrics=args.metrics)
     metrics = results.metrics(args.metrics, comparison.DEFAULT_METRICS)
     paired = comparison.comparisons_by_trial if args.by_trial else comparison.comparisons
     table, found = paired(results.checkpoints, args.baseline, args.selection, metrics)
-    document = comparison.comparison_tables(table, args.selection, results.warnings_under([args.selection], found))
-    return emit(args.format or "text", document, comparison.comparison_records(table, document), args.strict)
+    document = comparison_tables(table, args.selection, results.warnings_under([args.selection], found))
+    return emit(args.format or "text", document, comparison_records(table, document), args.strict)

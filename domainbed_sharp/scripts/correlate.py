@@ -17,11 +17,12 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args = parser.parse_args(argv)
 
     from domainbed_sharp.results.analysis.frame import read_results
-    from domainbed_sharp.results.analysis.prediction import predict, prediction_tables
+    from domainbed_sharp.results.analysis.prediction import predict
     from domainbed_sharp.results.tables.formats import emit
+    from domainbed_sharp.results.tables.prediction import prediction_records, prediction_tables
 
     results = read_results(args.input_dir, args.include_unfinished, metrics=args.metrics or ["all"])
     prediction = predict(results, args.metrics, args.step)
     warnings = results.warnings_under(["iid"], prediction.warnings)
     document = prediction_tables(prediction, results.metrics(args.metrics, ["relative_flatness"]), warnings)
-    return emit(args.format or "text", document, prediction.records(document), args.strict)
+    return emit(args.format or "text", document, prediction_records(prediction, document), args.strict)

@@ -18,8 +18,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args = parser.parse_args(argv)
 
     from domainbed_sharp.results.analysis.frame import read_results
-    from domainbed_sharp.results.analysis.winners import winner_tables, winners
+    from domainbed_sharp.results.analysis.winners import winners
     from domainbed_sharp.results.tables.formats import emit
+    from domainbed_sharp.results.tables.winners import winner_tables
 
     results = read_results(args.input_dir, args.include_unfinished, with_hparams=True)
     records = winners(results.checkpoints, args.selection)

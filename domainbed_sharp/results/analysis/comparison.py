@@ -10,12 +10,11 @@ import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.warnings import Place, WarningRecord
+from domainbed_sharp.results.analysis.checkpoint_warnings import selection_warnings
 from domainbed_sharp.results.analysis.frame import settings_by_row, with_warnings
 from domainbed_sharp.results.analysis.selection import select
 from domainbed_sharp.results.analysis.statistics import CONFIDENCE, holm, t_interval
-from domainbed_sharp.results.grouping.warnings import selection_warnings, unlike_settings
-from domainbed_sharp.results.reading.metrics import about
-from domainbed_sharp.results.tables.document import Document, Table, number
+from domainbed_sharp.results.grouping.warnings import unlike_settings
 
 DEFAULT_METRICS = ("accuracy", "relative_flatness")
 FEW_TRIALS = 5  # below this, finding no difference says little
@@ -137,53 +136,3 @@ def _verdict(row: Any) -> str:
     if row.trials < FEW_TRIALS:
         return "too few trials to tell"
     return "no spread to test" if math.isnan(row.p) else "no clear difference"
-
-
-def pair_marks(document: Document, row: Any) -> str:
-    """A warning on either side concerns the difference."""
-    return "".join(dict.fromkeys(document.marks(row.dataset, label) for label in (row.algorithm, row.baseline)))
-
-
-def comparison_records(table: pd.DataFrame, document: Document) -> list[dict[str, Any]]:
-    def kinds(row: dict[str, Any]) -> str:
-        both = (document.kinds(row["dataset"], row[side]).split() for side in ("algorithm", "baseline"))
-        return " ".join(dict.fromkeys(kind for side in both for kind in side))
-
-    return [row | {"warnings": kinds(row)} for row in table.to_dict("records")]
-
-
-def comparison_tables(table: pd.DataFrame, selection: str, warnings: list[WarningRecord]) -> Document:
-    document = Document(warnings=warnings)
-    for (dataset, baseline, *trial), rows in table.groupby(
-        [k for k in ("dataset", "baseline", "trial") if k in table], sort=False
-    ):
-        sections = []
-        for metric, part in rows.groupby("metric", sort=False):
-            percent = about(metric).percent
-            lines = [
-                [
-                    row.algorithm,
-                    number(row.difference, percent, signed=True),
-                    "-"
-                    if math.isnan(row.low)
-                    else f"{number(row.low, percent, True)} to {number(row.high, percent, True)}",
-                    f"{row.wins}/{row.ties}/{row.losses}",
-                    "-" if math.isnan(row.p_holm) else f"{row.p_holm:.2g}",
-                    row.verdict + pair_marks(document, row),
-                    str(row.trials),
-                ]
-                for row in part.itertuples()
-            ]
-            sections.append((f"{metric}{' (points)' * percent}", lines))
-        columns = ["Algorithm", "Δ", "95% interval", "Above/tied/below", "Holm p", "Verdict", "n"]
-        title = f"{dataset}, against {baseline}, selection {selection}" + "".join(f", trial {t}" for t in trial)
-        document.tables.append(Table(title, columns, sections))
-    document.notes = [
-        "Δ is the algorithm minus the baseline, paired by trial and test environment. A trial's environments are "
-        "averaged first; the t interval is over the n trials, and is not corrected.",
-        "Above/tied/below counts the pairs: for accuracy, wins, ties and losses. The verdict follows Holm's p, "
-        "corrected over every comparison of the metric.",
-    ]
-    if table["incomplete_trials"].any():
-        document.notes.append("Trials in which a pair or its metric is missing are left out.")
-    return document

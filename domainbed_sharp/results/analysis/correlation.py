@@ -10,9 +10,9 @@ import pandas as pd
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis import statistics
+from domainbed_sharp.results.analysis.checkpoint_warnings import about_checkpoints, near_chance
 from domainbed_sharp.results.analysis.frame import COLLAPSED, settings_by_row, with_warnings
 from domainbed_sharp.results.analysis.selection import highest, single, trained
-from domainbed_sharp.results.grouping.warnings import about_checkpoints, near_chance
 
 ALL = "all"
 MIN_RUNS = 3  # in a group, for a τ

@@ -13,11 +13,12 @@ import pandas as pd
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.warnings import WarningRecord, show, summed
 from domainbed_sharp.results.analysis import agreement
+from domainbed_sharp.results.analysis.checkpoint_warnings import selection_warnings
 from domainbed_sharp.results.analysis.selection import select
 from domainbed_sharp.results.grouping import labels
 from domainbed_sharp.results.grouping.labels import LabelledRow
 from domainbed_sharp.results.grouping.rows import rows_of
-from domainbed_sharp.results.grouping.warnings import row_warnings, selection_warnings
+from domainbed_sharp.results.grouping.warnings import row_warnings
 from domainbed_sharp.results.reading.domainbed_names import CLASSES
 from domainbed_sharp.results.reading.gathering import gather
 from domainbed_sharp.results.reading.measured import versions_apart

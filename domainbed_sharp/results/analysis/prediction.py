@@ -1,16 +1,13 @@
 """The answer of `dbsharp correlate`: the measures as predictors, and the bounds against the error."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.analysis.correlation import MIN_DRAWS, MIN_RUNS, correlations, flag_warnings, one_per_run
+from domainbed_sharp.results.analysis.correlation import correlations, flag_warnings, one_per_run
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.tables.document import Document, Table, number
 
 
 @dataclass(frozen=True)
@@ -19,10 +16,6 @@ class Prediction:
     coverage: pd.DataFrame
     warnings: list[WarningRecord]
     step: str
-
-    def records(self, document: Document) -> list[dict[str, Any]]:
-        rows = [*self.correlations.to_dict("records"), *self.coverage.assign(scope="coverage").to_dict("records")]
-        return [row | {"warnings": document.kinds(row["dataset"], None)} for row in rows]
 
 
 def predict(results: Results, wanted: list[str] | None, step: str) -> Prediction:
@@ -50,69 +43,3 @@ def bound_coverage(runs: pd.DataFrame, bounds: pd.DataFrame) -> pd.DataFrame:
     joined = joined.assign(metric=joined["bound"], slack=joined["value"] - error, covered=joined["value"] >= error)
     groups = joined.groupby(["dataset", "metric", "status", "reads"], sort=False)
     return groups.agg(n=("slack", "size"), coverage=("covered", "mean"), slack=("slack", "mean")).reset_index()
-
-
-def tau_text(row: Any, prefix: str = "") -> str:
-    if row is None or math.isnan(row[f"{prefix}tau"]):
-        return "-"
-    low, high = row[f"{prefix}low"], row[f"{prefix}high"]
-    return f"{row[f'{prefix}tau']:+.2f}" + ("" if math.isnan(low) else f" [{low:+.2f}, {high:+.2f}]")
-
-
-def prediction_tables(prediction: Prediction, detailed: list[str], warnings: list[WarningRecord]) -> Document:
-    """`detailed` are the metrics that also get a row for each algorithm and test environment."""
-    document = Document(warnings=warnings)
-    for dataset, part in prediction.correlations.groupby("dataset", sort=False):
-        found = {(row["metric"], row["scope"]): row for row in part.to_dict("records")}
-        columns = ["Metric", "Within", "Within, given validation", "Pooled"]
-        grid = bool((part["scope"] == "granulated").any())
-        rows = []
-        for metric in part["metric"].unique():
-            within, pooled, granulated = (found.get((metric, scope)) for scope in ("within", "pooled", "granulated"))
-            cells = [tau_text(within), tau_text(within, "partial_"), tau_text(pooled), *[tau_text(granulated)] * grid]
-            rows.append([metric, *cells, str((within or pooled or granulated or {})["n"])])
-        title = (
-            f"{dataset}: Kendall's τ with target accuracy, at the {prediction.step} step{document.marks(dataset, None)}"
-        )
-        document.tables.append(Table(title, [*columns, *["Granulated"] * grid, "n"], [("", rows)]))
-        groups = part[(part["scope"] == "group") & part["metric"].isin(detailed)]
-        sections = [
-            (str(metric), [_group_row(row) for row in own.to_dict("records")])
-            for metric, own in groups.groupby("metric", sort=False)
-        ]
-        if sections:
-            columns = ["Algorithm", "Test environment", "τ", "Given validation", "n"]
-            document.tables.append(Table(f"{dataset}: each algorithm and test environment", columns, sections))
-    for dataset, part in prediction.coverage.groupby("dataset", sort=False):
-        rows = [
-            [row.metric, row.status, row.reads, number(row.coverage, True), number(row.slack, True), str(row.n)]
-            for row in part.itertuples()
-        ]
-        columns = ["Bound", "Status", "Reads", "Covers (%)", "Mean slack (points)", "n"]
-        document.tables.append(Table(f"{dataset}: bounds against the target error", columns, [("", rows)]))
-    document.notes = _notes(prediction)
-    return document
-
-
-def _group_row(row: dict[str, Any]) -> list[str]:
-    return [row["algorithm"], row["test_env"], tau_text(row), tau_text(row, "partial_"), str(row["n"])]
-
-
-def _notes(prediction: Prediction) -> list[str]:
-    notes = [
-        "Each trained run counts once, and ensembles and soups not at all. A negative τ means that a lower value "
-        "goes with a higher target accuracy.",
-        "Within is the mean τ inside each algorithm and test environment, an algorithm's --hparams settings taken "
-        "together. Given validation holds source validation accuracy fixed. Pooled mixes the algorithms, and so "
-        "mostly measures which algorithm it is.",
-        f"A τ needs {MIN_RUNS} runs in a group. Its 95% bootstrap interval resamples draws of seed and "
-        f"hyper-parameters, and needs {MIN_DRAWS} of them for each algorithm and test environment in it.",
-    ]
-    if prediction.correlations.query("scope == 'within'")["low"].isna().any():
-        notes.insert(0, "A τ without an interval rests on too few runs to show a link, however large it is.")
-    if (prediction.coverage["reads"] == "target_labels").any():
-        notes.append(
-            "A bound that reads target labels is not ranked, and is checked on the target's out-split. That error is "
-            "itself a small sample, so a sound certificate can fall below it more often than delta."
-        )
-    return notes

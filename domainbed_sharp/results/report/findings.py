@@ -12,8 +12,9 @@ from domainbed_sharp.records.warnings import WarningRecord, listed
 from domainbed_sharp.results.analysis.comparison import comparisons
 from domainbed_sharp.results.analysis.correlation import MIN_DRAWS
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.analysis.prediction import Prediction, tau_text
+from domainbed_sharp.results.analysis.prediction import Prediction
 from domainbed_sharp.results.tables.document import number
+from domainbed_sharp.results.tables.prediction import tau_text
 
 # What a kind of warning means for a reader of the findings. The warning itself gives the cause and the mend.
 _CONCERNS = {

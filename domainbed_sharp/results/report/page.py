@@ -20,13 +20,15 @@ from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis import comparison
 from domainbed_sharp.results.analysis.correlation import one_per_run
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.analysis.prediction import predict, prediction_tables
+from domainbed_sharp.results.analysis.prediction import predict
 from domainbed_sharp.results.analysis.selection import RULES, trained
 from domainbed_sharp.results.figures import details, layouts, plotting
 from domainbed_sharp.results.figures.layouts import Options
 from domainbed_sharp.results.report import findings
 from domainbed_sharp.results.tables.collected import DEFAULT_METRICS, result_tables
+from domainbed_sharp.results.tables.comparison import comparison_tables
 from domainbed_sharp.results.tables.document import Document
+from domainbed_sharp.results.tables.prediction import prediction_tables
 from domainbed_sharp.results.tables.summary import summaries_of
 
 MAX_CURVES = 12  # algorithms in a figure over training
@@ -57,7 +59,7 @@ def write_report(
 
     rules = {rule: result_tables(results, summaries_of(results, [rule], metrics), warnings) for rule in RULES}
     compared = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."])
-    compared = compared if pairs is None else comparison.comparison_tables(pairs, selection, warnings)
+    compared = compared if pairs is None else comparison_tables(pairs, selection, warnings)
     predicted = prediction_tables(prediction, [], warnings) if prediction else Document()
 
     images = []

@@ -1,0 +1,83 @@
+"""The tables of `dbsharp correlate`."""
+
+import math
+from typing import Any
+
+from domainbed_sharp.records.warnings import WarningRecord
+from domainbed_sharp.results.analysis.correlation import MIN_DRAWS, MIN_RUNS
+from domainbed_sharp.results.analysis.prediction import Prediction
+from domainbed_sharp.results.tables.document import Document, Table, number
+
+
+def tau_text(row: Any, prefix: str = "") -> str:
+    if row is None or math.isnan(row[f"{prefix}tau"]):
+        return "-"
+    low, high = row[f"{prefix}low"], row[f"{prefix}high"]
+    return f"{row[f'{prefix}tau']:+.2f}" + ("" if math.isnan(low) else f" [{low:+.2f}, {high:+.2f}]")
+
+
+def prediction_tables(prediction: Prediction, detailed: list[str], warnings: list[WarningRecord]) -> Document:
+    """`detailed` are the metrics that also get a row for each algorithm and test environment."""
+    document = Document(warnings=warnings)
+    for dataset, part in prediction.correlations.groupby("dataset", sort=False):
+        found = {(row["metric"], row["scope"]): row for row in part.to_dict("records")}
+        columns = ["Metric", "Within", "Within, given validation", "Pooled"]
+        grid = bool((part["scope"] == "granulated").any())
+        rows = []
+        for metric in part["metric"].unique():
+            within, pooled, granulated = (found.get((metric, scope)) for scope in ("within", "pooled", "granulated"))
+            cells = [tau_text(within), tau_text(within, "partial_"), tau_text(pooled), *[tau_text(granulated)] * grid]
+            rows.append([metric, *cells, str((within or pooled or granulated or {})["n"])])
+        title = (
+            f"{dataset}: Kendall's τ with target accuracy, at the {prediction.step} step{document.marks(dataset, None)}"
+        )
+        document.tables.append(Table(title, [*columns, *["Granulated"] * grid, "n"], [("", rows)]))
+        groups = part[(part["scope"] == "group") & part["metric"].isin(detailed)]
+        sections = [
+            (str(metric), [_group_row(row) for row in own.to_dict("records")])
+            for metric, own in groups.groupby("metric", sort=False)
+        ]
+        if sections:
+            columns = ["Algorithm", "Test environment", "τ", "Given validation", "n"]
+            document.tables.append(Table(f"{dataset}: each algorithm and test environment", columns, sections))
+    for dataset, part in prediction.coverage.groupby("dataset", sort=False):
+        rows = [
+            [row.metric, row.status, row.reads, number(row.coverage, True), number(row.slack, True), str(row.n)]
+            for row in part.itertuples()
+        ]
+        columns = ["Bound", "Status", "Reads", "Covers (%)", "Mean slack (points)", "n"]
+        document.tables.append(Table(f"{dataset}: bounds against the target error", columns, [("", rows)]))
+    document.notes = _notes(prediction)
+    return document
+
+
+def prediction_records(prediction: Prediction, document: Document) -> list[dict[str, Any]]:
+    rows = [
+        *prediction.correlations.to_dict("records"),
+        *prediction.coverage.assign(scope="coverage").to_dict("records"),
+    ]
+    return [row | {"warnings": document.kinds(row["dataset"], None)} for row in rows]
+
+
+def _group_row(row: dict[str, Any]) -> list[str]:
+    return [row["algorithm"], row["test_env"], tau_text(row), tau_text(row, "partial_"), str(row["n"])]
+
+
+def _notes(prediction: Prediction) -> list[str]:
+    notes = [
+        "Each trained run counts once, and ensembles and soups not at all. A negative τ means that a lower value "
+        "goes with a higher target accuracy.",
+        "Within is the mean τ inside each algorithm and test environment, an algorithm's --hparams settings taken "
+        "together. Given validation holds source validation accuracy fixed. Pooled mixes the algorithms, and so "
+        "mostly measures which algorithm it is.",
+        f"A τ needs {MIN_RUNS} runs in a group. Its 95% bootstrap interval resamples draws of seed and "
+        f"hyper-parameters, and needs {MIN_DRAWS} of them for each algorithm and test environment in it.",
+    ]
+    if prediction.correlations.query("scope == 'within'")["low"].isna().any():
+        notes.insert(0, "A τ without an interval rests on too few runs to show a link, however large it is.")
+    if (prediction.coverage["reads"] == "target_labels").any():
+        notes.append(
+            "A bound that reads target labels is not ranked, and is checked on the target's out-split. That error is "
+            "itself a small sample, so a sound certificate can fall below it more often than delta."
+        )
+    return notes

@@ -1,0 +1,50 @@
+"""The tables of `dbsharp hparams`."""
+
+from collections import Counter
+from typing import Any
+
+import pandas as pd
+
+from domainbed_sharp.records.warnings import WarningRecord
+from domainbed_sharp.results.analysis.winners import EDGE, PREFIX
+from domainbed_sharp.results.tables.document import Document, Table, number
+
+
+def winner_tables(
+    records: list[dict[str, Any]], frame: pd.DataFrame, rule: str, warnings: list[WarningRecord]
+) -> Document:
+    document = Document(warnings=warnings)
+    for dataset, label in dict.fromkeys((record["dataset"], record["algorithm"]) for record in records):
+        own = [record for record in records if (record["dataset"], record["algorithm"]) == (dataset, label)]
+        names = [name.removeprefix(PREFIX) for name in own[0] if name.startswith(PREFIX)]
+        edges = [dict(each.rsplit(":", 1) for each in record["at_edge"].split()) for record in own]
+        rows = [
+            [
+                f"{record['test_env']}, trial {record['trial']}",
+                *(_shown(record[PREFIX + name]) + f" ({sides.get(name)} edge)" * (name in sides) for name in names),
+                *(str(record[name]) for name in ("hparams_seed", "step")),
+                number(record["val_accuracy"], True) + document.marks(dataset, label, record["test_env"]),
+                record["run"],
+            ]
+            for record, sides in zip(own, edges, strict=True)
+        ]
+        columns = ["Target", *names, "Draw", "Step", "Source (%)", "Run folder"]
+        document.tables.append(Table(f"{dataset}, {label}, selection {rule}", columns, [("", rows)]))
+        tried = frame[(frame["dataset"] == dataset) & ((frame["algorithm"] == label) | (frame["family"] == label))]
+        for (name, side), count in Counter(each for sides in edges for each in sides.items()).most_common():
+            if 2 * count <= len(own):  # among few draws, chance alone puts some winners at an edge
+                break
+            low, high = map(_shown, tried[PREFIX + name].dropna().agg(["min", "max"]))
+            document.notes.append(
+                f"{dataset}, {label}: in {count} of {len(own)} cases the winning {name} lies at the {side} edge of its "
+                f"search range, {low} to {high}. A wider range may do better."
+            )
+    document.notes.append(
+        "Only the hyper-parameters that vary are shown. A search range is that of the values which the sweep tried, "
+        f"and its edges are the outer {EDGE:.0%} at each end."
+    )
+    return document
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) and not value.is_integer() else str(value).removesuffix(".0")
