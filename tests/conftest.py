@@ -94,7 +94,7 @@ def mnist(test_data, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def resnet18():
-    from domainbed_sharp.data.backbones import timm_network
+    from domainbed_sharp.networks.timm_models import timm_network
 
     try:
         timm_network("timm:resnet18.a1_in1k", (3, 224, 224))

@@ -20,7 +20,7 @@ from support import (
 )
 
 from domainbed_sharp import load_results
-from domainbed_sharp.catalogues import arithmetic
+from domainbed_sharp.networks import arithmetic
 from domainbed_sharp.sweep import pool
 
 QUICK = ["--bounds", "binomial"]
@@ -92,7 +92,7 @@ def test_weights_load_in_plain_domainbed(host, few_workers, dbsharp, tmp_path):
 @pytest.mark.parametrize("native", [False, True])
 def test_a_processor_without_bf16_gets_a_warning(dbsharp, tmp_path, monkeypatch, native):
     assert arithmetic.has_bf16("cpu") in (False, True)
-    monkeypatch.setattr(arithmetic, "has_bf16", lambda device: native)
+    monkeypatch.setattr("domainbed_sharp.train.arithmetic.has_bf16", lambda device: native)
     printed = dbsharp("train", *TINY, *QUICK, "--steps", 1, "--precision", "bf16", "--output_dir", tmp_path).err
     assert ("slower" in printed) == ("slow_bf16" in kinds(tmp_path)) == (not native)
 

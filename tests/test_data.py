@@ -13,9 +13,9 @@ from torch.utils.data import Subset, TensorDataset
 
 from domainbed_sharp import UserError, load_model
 from domainbed_sharp.data import Folders, RotatedMNIST5k, features
-from domainbed_sharp.data.backbones import Backbone
 from domainbed_sharp.data.digits import _digits, rotate
 from domainbed_sharp.data.splits import Split
+from domainbed_sharp.networks.backbone import Backbone
 from domainbed_sharp.sweep import pool
 
 PLAIN = {"data_augmentation": False}

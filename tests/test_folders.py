@@ -14,9 +14,9 @@ from support import described, few_photographs, image_tree, rows
 from domainbed_sharp import UserError, load_results, open_run
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.data import Folders
-from domainbed_sharp.data.backbones import Backbone
 from domainbed_sharp.data.reader import read_picture
 from domainbed_sharp.data.splits import Split
+from domainbed_sharp.networks.backbone import Backbone
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.execution import Execution
 

@@ -13,8 +13,8 @@ from domainbed_sharp.algorithms.hparams import HParam, draw, uniform
 from domainbed_sharp.algorithms.interface import Minibatches, inputs_and_labels
 from domainbed_sharp.catalogues.catalogue import Catalogue, Key, Streams
 from domainbed_sharp.data import DATASETS
-from domainbed_sharp.data.backbones import Backbone
 from domainbed_sharp.data.splits import Batch, Split
+from domainbed_sharp.networks.backbone import Backbone
 from domainbed_sharp.records.job import seed_hash
 
 PRETRAINED: ContextVar[bool] = ContextVar("pretrained", default=True)

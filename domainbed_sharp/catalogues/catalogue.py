@@ -14,12 +14,13 @@ from domainbed_sharp import __version__
 from domainbed_sharp.algorithms import hparams as hparams_module
 from domainbed_sharp.algorithms.composite import Composite
 from domainbed_sharp.algorithms.recipe import Recipe
-from domainbed_sharp.data.backbones import chosen_backbone, own_inputs
 from domainbed_sharp.data.environments import Environments, split_environments
 from domainbed_sharp.data.features import FrozenFeatures
 from domainbed_sharp.data.splits import Batch, Split
 from domainbed_sharp.data.transforms import MEAN, STD, imagenet_steps, resize_dataset
 from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.networks.backbone import chosen_backbone
+from domainbed_sharp.networks.timm_models import own_inputs
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.fingerprints import digest

@@ -7,9 +7,9 @@ from domainbed_sharp.algorithms.hparams import HParam
 from domainbed_sharp.algorithms.recipe import every_hparam
 from domainbed_sharp.bounds.registered import BOUNDS
 from domainbed_sharp.catalogues.catalogue import Catalogue
-from domainbed_sharp.data.backbones import backbone_problems, chosen_backbone
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.measures import MEASURES
+from domainbed_sharp.networks.backbone import backbone_problems, chosen_backbone
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job, argument_problems
 from domainbed_sharp.records.search import GRID_SEARCH, searched_grid

@@ -14,11 +14,11 @@ import torch
 from torch.utils.data import TensorDataset
 from tqdm import tqdm
 
-from domainbed_sharp.data.backbones import timm_network
 from domainbed_sharp.data.environments import Environments
 from domainbed_sharp.data.fingerprints import file_samples
 from domainbed_sharp.data.splits import EVAL_BATCH, Split
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.networks.timm_models import timm_network
 from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.cache import cache_folder, label_entry
 from domainbed_sharp.records.fingerprints import digest, file_stamp

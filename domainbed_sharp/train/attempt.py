@@ -8,18 +8,19 @@ from typing import Any
 import torch
 
 from domainbed_sharp.algorithms.composite import Composite
-from domainbed_sharp.catalogues.arithmetic import Arithmetic, adopt
 from domainbed_sharp.catalogues.catalogue import Catalogue, default_device
 from domainbed_sharp.data.fingerprints import class_names, data_print, environment_names
 from domainbed_sharp.data.splits import Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.hook import Hook
 from domainbed_sharp.hook.run import Key, Run
+from domainbed_sharp.networks.arithmetic import Arithmetic, adopt
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.description import Stage
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.job import Job, seeds_of
 from domainbed_sharp.state.isolation import forked_generators
+from domainbed_sharp.train.arithmetic import set_arithmetic
 from domainbed_sharp.train.optimizers import fused_adam
 from domainbed_sharp.train.progress import Clock, Display
 from domainbed_sharp.train.shared_start import share_start
@@ -78,7 +79,7 @@ class Attempt(ExitStack):
         self.hook, self.sources, self.data = Hook(run, self.folder), run.sources(), data_print(dataset)
         sweep = self.folder.path.resolve().parent
         self._start = share_start(run, self.data, sweep) if self.execution.shared_start else None
-        self._arithmetic.settle(algorithm, recipe, self.sources, self.execution)
+        set_arithmetic(self._arithmetic, run, self.sources)
         if isinstance(algorithm, Composite):
             algorithm.attach(self.sources)
         self.clock = Clock(n_steps, args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ)

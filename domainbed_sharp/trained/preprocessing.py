@@ -13,10 +13,10 @@ from torchvision.datasets.folder import default_loader
 from torchvision.transforms.functional import to_tensor
 
 from domainbed_sharp.data import reader
-from domainbed_sharp.data.backbones import timm_network
 from domainbed_sharp.data.splits import EVAL_BATCH
 from domainbed_sharp.data.transforms import standard_transform
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.networks.timm_models import timm_network
 
 _PLAIN_READERS = (default_loader, reader.read_picture, reader.read_as_first_released)
 DIGIT_SIDE = 32  # at most; DomainBed normalises larger inputs

@@ -11,13 +11,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_sharp.catalogues.arithmetic import Arithmetic
 from domainbed_sharp.data.fingerprints import class_names, data_change, data_print, environment_names
 from domainbed_sharp.data.splits import EVAL_BATCH, Split
 from domainbed_sharp.errors import UserError, warn
 from domainbed_sharp.hook.evaluation import Evaluation
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.measures.head import logits_of
+from domainbed_sharp.networks.arithmetic import Arithmetic
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.files import Row, read_rows
 from domainbed_sharp.records.folder import RunFolder
@@ -151,7 +151,7 @@ class TrainedRun:
         parts = self.catalogue.recipe(self.args["algorithm"]), self.model, self.dataset, self.batched_splits
         run = Run(self.args, self.hparams, settings, *parts, n_steps, self.execution, self.combined, self.chunk_size)
         with forked_generators(self.args["seed"]), Arithmetic() as arithmetic:
-            arithmetic.settle(run.algorithm, run.recipe, run.sources(), self.execution, training=False)
+            arithmetic.wrap(run.algorithm, partial(run.sources().first_inputs, 2), self.execution)
             yield run
 
     @property

@@ -16,11 +16,11 @@ from domainbed_sharp.catalogues.domainbed import datasets
 from domainbed_sharp.catalogues.domainbed.checkout import Checkout, is_upstream_script
 from domainbed_sharp.catalogues.domainbed.host import import_host
 from domainbed_sharp.data import DATASETS
-from domainbed_sharp.data.backbones import Backbone, chosen_backbone
 from domainbed_sharp.data.environments import split_environments
 from domainbed_sharp.data.splits import Batch, Split
 from domainbed_sharp.data.transforms import SIDE
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.networks.backbone import Backbone, chosen_backbone
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job
 from domainbed_sharp.state.patching import patched

@@ -5,7 +5,6 @@ marked. So its copies (SWAD's, MLDG's, Fish's) behave alike on their own weights
 the layout of its weights stay as they were. In evaluation mode it computes in float32, uncompiled.
 """
 
-import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, wraps
@@ -14,12 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from domainbed_sharp.algorithms.composite import Composite
-from domainbed_sharp.algorithms.interface import SourceDomains, trial_update
-from domainbed_sharp.algorithms.recipe import STEP_RULES, Recipe
-from domainbed_sharp.algorithms.two_pass import TwoPassRule
-from domainbed_sharp.errors import UserError
-from domainbed_sharp.records import warnings
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.state.isolation import evaluating, forked_generators, preserved_buffers
 from domainbed_sharp.state.patching import patched
@@ -60,39 +53,32 @@ class Arithmetic(ExitStack):
 
         return wrapped
 
-    def settle(
-        self, algorithm: Any, recipe: Recipe, sources: SourceDomains, execution: Execution, training: bool = True
-    ) -> None:
-        """Turn on what `execution` asks for, as far as this algorithm can take it."""
+    def wrap(self, model: nn.Module, x: Callable[[], Tensor], execution: Execution) -> bool:
+        """Take over the model's featurizers, and say whether it has any. `x` gives a batch to try them on."""
         if not (execution.channels_last or execution.compile):
-            return
-        if not any(_MARK in vars(module) for module in algorithm.modules()):
-            for name, module in algorithm.named_modules():
+            return False
+        if not any(_MARK in vars(module) for module in model.modules()):
+            for name, module in model.named_modules():
                 if name.rpartition(".")[2] == "featurizer":
                     adopt(module)
-        featurizers = [module for module in algorithm.modules() if _MARK in vars(module)]
-        if training and not featurizers and (execution.precision != "fp32" or execution.compile):
-            raise UserError(
-                f"--precision and --compile act on the featurizer, and {recipe.base} has none that can be found. "
-                "Build it with networks.Featurizer, or keep it as `self.featurizer`."
-            )
+        featurizers = [module for module in model.modules() if _MARK in vars(module)]
         for cls, forward in {type(module): type(module).forward for module in featurizers}.items():
             self.enter_context(patched(cls, "forward", self._wrapper(forward)))
-        base = algorithm.base if isinstance(algorithm, Composite) else algorithm
         if execution.channels_last and featurizers:
-            self._try_channels_last(featurizers, sources)
-        self._half = training and execution.precision == "bf16"
-        if self._half:
-            _warn_of_half_precision(recipe, sources.device)
-        if training and execution.compile and self._can_compile(base, recipe, sources):
-            self._compile = True
-            # Several backward passes may share a graph, and each draw of a sweep has its own batch size.
-            self.enter_context(torch._functorch.config.patch(donated_buffer=False))
-            self.enter_context(torch._dynamo.config.patch(cache_size_limit=256))
+            self._try_channels_last(featurizers, x())
+        return bool(featurizers)
 
-    def _try_channels_last(self, featurizers: list[nn.Module], sources: SourceDomains) -> None:
+    def train_in_bf16(self) -> None:
+        self._half = True
+
+    def train_compiled(self) -> None:
+        self._compile = True
+        # Several backward passes may share a graph, and each draw of a sweep has its own batch size.
+        self.enter_context(torch._functorch.config.patch(donated_buffer=False))
+        self.enter_context(torch._dynamo.config.patch(cache_size_limit=256))
+
+    def _try_channels_last(self, featurizers: list[nn.Module], x: Tensor) -> None:
         """A network that calls `view` on a map cannot take it."""
-        x = sources.first_inputs(2)
         kernels = [p for module in featurizers for p in module.parameters() if p.ndim == 4]
         self._channels_last = bool(kernels)
         try:
@@ -104,19 +90,12 @@ class Arithmetic(ExitStack):
             if kernel.requires_grad:
                 kernel.register_hook(_contiguous)  # for algorithms that call `view` on a gradient
 
-    def _can_compile(self, base: Any, recipe: Recipe, sources: SourceDomains) -> bool:
-        """Tries one update on a copy, since a compiled graph has no second derivative."""
+    def differentiates_twice(self, update: Callable[[], Any]) -> bool:
         twice: list[bool] = []
         self._watch = lambda grad: twice.append(torch.is_grad_enabled())
-        with forked_generators(sources.seed):
-            minibatches = next(sources.minibatches(sources.seed))
-            trial_update(copy.deepcopy(base), minibatches)
+        update()
         self._watch = None
-        if any(twice) or recipe.own_base:
-            why = "differentiates its featurizer twice" if any(twice) else "hooks into the layers of its featurizer"
-            warnings.give("not_compiled", f"{recipe.base} {why}, so it runs uncompiled.", "Leave out --compile.")
-            return False
-        return True
+        return any(twice)
 
 
 @cache
@@ -143,16 +122,3 @@ def has_bf16(device: str) -> bool:
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def _warn_of_half_precision(recipe: Recipe, device: str) -> None:
-    if not has_bf16(device):
-        cause = "This processor has no bf16 instructions, so --precision bf16 is slower than fp32."
-        warnings.give("slow_bf16", cause, "Leave it out on this machine.")
-    if recipe.step_rule and issubclass(STEP_RULES[recipe.step_rule], TwoPassRule):
-        warnings.give(
-            "bf16_perturbation",
-            f"{recipe.step_rule} moves each weight by less than bf16 can tell apart, so under --precision bf16 "
-            "much of its correction to the gradient is rounding noise.",
-            "Use --precision fp32 for results that you publish.",
-        )
