@@ -60,7 +60,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     gc.disable()
     try:
         get_catalogue(job.execution.engine)  # a missing or unfit checkout is reported before torch is imported
-        from domainbed_sharp.sweep.runner import train
+        from domainbed_sharp.train.runner import train
     finally:
         gc.freeze()
         gc.enable()

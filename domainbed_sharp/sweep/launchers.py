@@ -14,7 +14,7 @@ from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.job import Job
 from domainbed_sharp.records.locks import Busy
 from domainbed_sharp.sweep import pool
-from domainbed_sharp.sweep.runner import run_job
+from domainbed_sharp.train.runner import run_job
 
 SMALL_RUNS_PER_GPU = 8  # at most, and no more than there are cores to feed them
 

@@ -18,7 +18,7 @@ def _preload(engine: str) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     gc.disable()
-    for name in ("torch._dynamo", "sklearn.linear_model", "domainbed_sharp.sweep.runner"):
+    for name in ("torch._dynamo", "sklearn.linear_model", "domainbed_sharp.train.runner"):
         import_module(name)
     with suppress(UserError):  # each worker meets it again, and reports it
         get_catalogue(engine)

@@ -20,7 +20,7 @@ from domainbed_sharp.errors import UserError, describe
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import Job
 from domainbed_sharp.results.analysis.frame import read_results
-from domainbed_sharp.sweep.runner import train
+from domainbed_sharp.train.runner import train
 
 
 class FewDigits(RotatedMNIST5k):

@@ -1,1 +1,1 @@
-"""The two train loops: our own, which resumes, and the checkout's script."""
+"""The two train loops, and taking one job to `done`."""

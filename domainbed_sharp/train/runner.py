@@ -9,6 +9,7 @@ import warnings as python_warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,30 @@ def train(job: Job) -> None:
         raise _used(job.folder, "a finished run")
 
 
+class Left(Enum):
+    """What is left to do of a job."""
+
+    NOTHING = auto()
+    MARKING_DONE = auto()
+    MEASURING = auto()
+    RESUMING = auto()
+    TRAINING = auto()
+
+
+def what_is_left(job: Job, before: Description) -> Left:
+    folder, differences = job.folder, _differences(before, job)
+    ours, resumable = before.job and not differences, folder.state.exists() and not folder.done.exists()
+    if ours and before.stage is Stage.COMPLETE and not folder.done.exists():
+        return Left.MARKING_DONE
+    if ours and folder.lacks_measures(before) and not resumable:
+        return Left.MEASURING
+    if folder.done.exists():
+        return Left.NOTHING
+    if not ours and (resumable or folder.results.exists() or folder.model.exists()):
+        raise _used(folder, "the records of another run" + (f" ({'; '.join(differences)})" if differences else ""))
+    return Left.RESUMING if resumable else Left.TRAINING
+
+
 def run_job(job: Job, launched: float | None = None) -> bool:
     """Do what is left of the job, and say whether anything was.
 
@@ -53,18 +78,15 @@ def run_job(job: Job, launched: float | None = None) -> bool:
         if before.error and launched and before.started > launched:
             raise RunFailed(before.error)
         job = replace(job, execution=job.execution.following(before.executed if before.job else None))
-        differences = _differences(before, job)
-        ours, resumable = before.job and not differences, folder.state.exists() and not folder.done.exists()
-        if ours and before.stage is Stage.COMPLETE and not folder.done.exists():
-            folder.mark_done()
-        elif ours and folder.lacks_measures(before) and not resumable:
-            error = _measure_again(job)
-        elif folder.done.exists():
-            return False
-        elif not ours and (resumable or folder.results.exists() or folder.model.exists()):
-            raise _used(folder, "the records of another run" + f" ({'; '.join(differences)})" * bool(differences))
-        else:
-            error = _train(job, resumable)
+        match left := what_is_left(job, before):
+            case Left.NOTHING:
+                return False
+            case Left.MARKING_DONE:
+                folder.mark_done()
+            case Left.MEASURING:
+                error = _measure_again(job)
+            case _:
+                error = _train(job, resuming=left is Left.RESUMING)
     if error:
         kept = "DomainBed's records are kept."
         if folder.model.exists():
