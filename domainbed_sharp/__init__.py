@@ -11,14 +11,14 @@ _HOMES = {
     "UserError": "errors",
     "load_model": "trained.model",
     "load_results": "results.analysis.frame",
-    "measure": "measures.anywhere",
+    "measure": "measures.any_model",
     "open_run": "trained.run",
     "sharpness": "measures.sharpness",
 }
 
 if TYPE_CHECKING:
     from domainbed_sharp.errors import UserError
-    from domainbed_sharp.measures.anywhere import measure
+    from domainbed_sharp.measures.any_model import measure
     from domainbed_sharp.measures.sharpness import sharpness
     from domainbed_sharp.results.analysis.frame import load_results
     from domainbed_sharp.trained.model import load_model

@@ -13,14 +13,14 @@ from threadpoolctl import threadpool_limits
 
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.errors import Stopped, describe
-from domainbed_sharp.sweep.traces import traces
+from domainbed_sharp.sweep.process_state import process_state
 from domainbed_sharp.train.signals import STOP_SIGNALS
 
 
 def work(connection: Connection, threads: int, environment: dict[str, str], hosted: bool, reuse: bool) -> NoReturn:
     """Receive tasks, and answer each with its result, its error, and whether another may follow.
 
-    None follows a failure, which may have used up the GPU's memory, or a task that left traces.
+    None follows a failure, which may have used up the GPU's memory, or a task that changed its process.
     """
     os.setpgid(0, 0)  # so that its loaders can be ended with it
     threading.Thread(target=_follow_launcher, daemon=True).start()
@@ -40,12 +40,12 @@ def work(connection: Connection, threads: int, environment: dict[str, str], host
         try:
             task = connection.recv()
             if hosted:
-                get_catalogue("domainbed")  # so that importing it is no trace
-            before = before or traces()
+                get_catalogue("domainbed")  # so that importing it is no change
+            before = before or process_state()
             result = task()
         except (Exception, Stopped) as failure:
             error = describe(failure)
-        fit = reuse and not error and traces() == before
+        fit = reuse and not error and process_state() == before
         if fit:
             gc.collect()
             torch.cuda.empty_cache()  # for the runs that share the GPU

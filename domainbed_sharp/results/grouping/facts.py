@@ -46,7 +46,7 @@ def _scalar_text(value: Any) -> str:
     return json.dumps(value)
 
 
-class Knowledge:
+class AlgorithmSettings:
     """What the runs of one dataset and algorithm show between them about its settings."""
 
     def __init__(self, runs: list[RunData]) -> None:

@@ -6,7 +6,7 @@ from os.path import dirname
 
 from domainbed_sharp.records.job import seed_hash
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.grouping.facts import Facts, Knowledge, agree, text
+from domainbed_sharp.results.grouping.facts import AlgorithmSettings, Facts, agree, text
 from domainbed_sharp.results.reading.run_data import RunData
 
 
@@ -58,7 +58,7 @@ def rows_of(
     dataset: str, environments: tuple[str, ...], runs: list[RunData]
 ) -> tuple[list[TableRow], list[WarningRecord]]:
     """The rows of one dataset and algorithm, without the runs that repeat another."""
-    knowledge, runs = Knowledge(runs), sorted(runs, key=_content)
+    settings, runs = AlgorithmSettings(runs), sorted(runs, key=_content)
     # With three environments a held-out pair is also a single source. It is for `loo` if there are single targets.
     by_source = len(environments) > 3 or (len(environments) == 3 and all(len(r.slot.test_envs) > 1 for r in runs))
     # The draws of one search stay together where they agree: a draw may share no fact that tells it from another's.
@@ -71,7 +71,7 @@ def rows_of(
         sources = set(range(len(environments))) - set(search[0].slot.test_envs)
         source = {("source",): text(min(sources) if by_source and len(sources) == 1 else None)}
         for run in search:
-            _join(parts, [run], knowledge.facts(run) | source)
+            _join(parts, [run], settings.facts(run) | source)
         for part in parts:
             _join(gathered, part.runs, part.facts)
     rows, warnings = [], list[WarningRecord]()

@@ -10,7 +10,7 @@ import torch
 from domainbed_sharp.records.fingerprints import digest
 
 
-def traces() -> str:
+def process_state() -> str:
     """A fingerprint of torch's global switches, and of the variables of the checkout's modules and classes."""
     backends = torch.backends
     switches = [torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_anomaly_enabled(), torch.get_num_threads()]
