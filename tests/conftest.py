@@ -1,6 +1,5 @@
 import gzip
 import os
-import re
 import signal
 from contextlib import ExitStack
 from functools import partial
@@ -22,20 +21,6 @@ torch.set_num_threads(1)
 
 NO_CHECKOUT = "needs a DomainBed checkout: run `dbsharp link PATH` or set DOMAINBED_PATH"
 collect_ignore = ["released"]
-# Slow tests that are left out to keep the suite under ten minutes. `pytest -m whole` runs them.
-SLOW = re.compile(
-    r"test_both_loops_and_a_resumed_run_agree\[(?!ERM|DANN|Fish|GroupDRO|IRM|MTL|.*\+)"
-    r"|leaves_nothing_behind_and_continues\[launcher|resident_and_streamed_pictures|test_quick_commands\[analysis"
-    r"|test_an_edited_script_is_bypassed|finish_at_a_tiny_size\[(figure5|rsc)|measurable_afterwards\[2-"
-    r"|test_no_run_of_a_sweep_sees|test_wilds_camelyon_through|with_balancing_and_adaptation\[1"
-)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if SLOW.search(item.name):
-            item.add_marker(pytest.mark.whole)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -35,6 +35,11 @@ DEBUG = ["--dataset", "Debug28", "--steps", "3", "--checkpoint_freq", "2"]
 SMALL_MLP = ["--hparams", '{"batch_size": 4, "backbone": "mlp"}']
 
 
+def slow(*values, **options):
+    """A case that is left out to keep the suite under ten minutes. `pytest -m whole` runs it."""
+    return pytest.param(*values, marks=pytest.mark.whole, **options)
+
+
 def rows(path):
     def refuse(constant):
         raise AssertionError(f"{constant} is not strict JSON")

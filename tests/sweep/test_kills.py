@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from support import TINY, accuracies, forked, rows, wait_until
+from support import TINY, accuracies, forked, rows, slow, wait_until
 
 from domainbed_sharp.scripts.main import run
 
@@ -37,7 +37,8 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize(
-    ("victim", "number"), [("launcher", signal.SIGTERM), ("launcher", signal.SIGKILL), ("worker", signal.SIGKILL)]
+    ("victim", "number"),
+    [slow("launcher", signal.SIGTERM), slow("launcher", signal.SIGKILL), ("worker", signal.SIGKILL)],
 )
 def test_an_interrupted_sweep_leaves_nothing_behind_and_continues(undisturbed, dbsharp, tmp_path, victim, number):
     launcher = forked(["sweep", "launch", *SWEEP, "--output_dir", tmp_path])

@@ -17,6 +17,7 @@ from support import (
     same_state,
     saved_weights,
     skip_what_the_checkout_cannot_run,
+    slow,
 )
 
 from domainbed_sharp import load_results, open_run
@@ -27,6 +28,7 @@ QUICK = ["--bounds", "binomial", "robust"]
 # Early, so that the algorithms which then replace their optimiser do so both before and after a stop.
 EARLY = dict.fromkeys([f"{owner}_penalty_anneal_iters" for owner in ("irm", "vrex", "ib", "rdm")], 1)
 EARLY |= {"eqrm_burnin_iters": 2, "linear_steps": 1, "d_steps_per_g": 2, "average_bn_batches": 2, "n_meta_test": 1}
+USUAL = ("ERM", "ERMPlusPlus", "DANN", "Fish", "GroupDRO", "IRM", "MTL")
 COMPOSITES = ["CORAL+SAM+SWAD", "Fish+SWA", "GroupDRO+GSAM", "FAM+SWAD", "ConvRSC+ASAM", "ERMPlusPlus+SWAD"]
 
 
@@ -37,7 +39,7 @@ def upstream(host):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the loops are equal bit for bit on a CPU")
-@pytest.mark.parametrize("name", [*_ALGORITHMS.split(), *COMPOSITES])
+@pytest.mark.parametrize("name", [*(n if n in USUAL else slow(n) for n in _ALGORITHMS.split()), *COMPOSITES])
 @skip_what_the_checkout_cannot_run()
 def test_both_loops_and_a_resumed_run_agree(host, upstream, dbsharp, stopped, tmp_path, name):
     if name.split("+")[0] not in [*host.bases, "FAM", "ConvRSC"]:
@@ -57,7 +59,7 @@ def test_both_loops_and_a_resumed_run_agree(host, upstream, dbsharp, stopped, tm
     assert_same_run(tmp_path / "resumed", tmp_path / "script")
 
 
-@pytest.mark.parametrize("path", [1, 2])
+@pytest.mark.parametrize("path", [slow(1), 2])
 def test_the_loops_agree_on_photographs_with_balancing_and_adaptation(
     host, test_data, dbsharp, stopped, tmp_path, path
 ):
@@ -90,6 +92,7 @@ def accuracy(*args):
 """
 
 
+@pytest.mark.whole
 def test_an_edited_script_is_bypassed_only_when_asked(checkout, upstream, dbsharp, tmp_path):
     fork = fork_with(checkout, tmp_path / "fork", **{"scripts/train": "\nprint('edited')\n", "lib/misc": HALVED})
     flags = ["train", *DEBUG, *SMALL_MLP, *QUICK, "--fast", "--output_dir"]

@@ -183,6 +183,7 @@ class Tidy(ERM):
 """
 
 
+@pytest.mark.whole
 def test_no_run_of_a_sweep_sees_what_an_earlier_one_left_in_a_class(checkout, tmp_path):
     flags = [
         "--datasets",

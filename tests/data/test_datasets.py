@@ -128,6 +128,7 @@ def test_a_timm_resnet_on_photographs(host, resnet18, test_data, dbsharp, tmp_pa
     assert all(row["kappa"] > 0 for row in rows(tmp_path / "run/sharpness.jsonl"))
 
 
+@pytest.mark.whole
 def test_wilds_camelyon_through_the_real_loader(host, dbsharp, tmp_path):
     made_up_camelyon(tmp_path)
     flags = ["--dataset", "WILDSCamelyon", "--data_dir", tmp_path, "--test_envs", 2, "--steps", 1, "--fast"]

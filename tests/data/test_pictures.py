@@ -179,6 +179,7 @@ def test_image_size_is_refused_for_digits(dbsharp, tmp_path):
     assert "image_size needs pictures" in dbsharp("train", *flags, "--output_dir", tmp_path, status=2).err
 
 
+@pytest.mark.whole
 def test_on_a_pretend_gpu_resident_and_streamed_pictures_train_alike(host, test_data, dbsharp, tmp_path):
     few_photographs(test_data, tmp_path)
     hparams = '{"backbone": "cnn", "batch_size": 4, "image_size": 64, "average_bn_batches": 1, "class_balanced": true}'

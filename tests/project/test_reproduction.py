@@ -6,7 +6,7 @@ import runpy
 
 import pandas as pd
 import pytest
-from support import ROOT, TINY, few_photographs, level, made_up_camelyon, write_run
+from support import ROOT, TINY, few_photographs, level, made_up_camelyon, slow, write_run
 
 from domainbed_sharp import load_results
 from domainbed_sharp.sweep import commands
@@ -55,7 +55,7 @@ def test_shipped_specs(host, tmp_path, name, count):
     assert len(jobs) == count
 
 
-@pytest.mark.parametrize(("name", "count"), [("figure5", 1), ("figure6", 1), ("rsc_table_a1", 3)])
+@pytest.mark.parametrize(("name", "count"), [slow("figure5", 1), ("figure6", 1), slow("rsc_table_a1", 3)])
 def test_the_gpu_specs_finish_at_a_tiny_size(host, resnet18, test_data, dbsharp, tmp_path, name, count):
     few_photographs(test_data, tmp_path)
     made_up_camelyon(tmp_path)

@@ -17,6 +17,7 @@ from support import (
     same_state,
     saved_weights,
     skip_what_the_checkout_cannot_run,
+    slow,
 )
 
 from domainbed_sharp import load_model, sharpness
@@ -43,7 +44,7 @@ QUICK = ["--bounds", "binomial", "robust", "robust_tight"]
 @pytest.mark.parametrize(
     ("workers", "flags"),
     [
-        (2, ["--algorithm", "MTL", "--hparams", '{"batch_size": 4}']),
+        slow(2, ["--algorithm", "MTL", "--hparams", '{"batch_size": 4}']),
         (0, ["--algorithm", "Mixup", "--hparams", '{"batch_size": 4, "class_balanced": true}', "--seed", "3"]),
     ],
 )

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from support import DEBUG, SMALL_MLP, accuracies, described, fork_with, python, rows, same_state, saved_weights
+from support import DEBUG, ROOT, SMALL_MLP, accuracies, described, fork_with, python, rows, same_state, saved_weights
 
 from domainbed_sharp import load_model, load_results
 from domainbed_sharp.catalogues.domainbed.host import import_host
@@ -88,7 +88,7 @@ def test_a_script_that_saves_from_the_cpu_on_a_pretend_gpu(checkout, tmp_path):
     script = tmp_path / "fork/domainbed/scripts/train.py"
     script.write_text(script.read_text().replace('"model_dict": algorithm.', '"model_dict": algorithm.cpu().'))
     flags = [*DEBUG, *SMALL_MLP, *QUICK, "--fast", "--measures", "adaptive_worst", "--measure_samples", 2]
-    pretend = __file__.replace("test_forks", "pretend_cuda")
+    pretend = ROOT / "tests/pretend_cuda.py"
     python(pretend, "domainbed_sharp", "train", *flags, "--output_dir", tmp_path / "run", env=fork)
     assert load_results(tmp_path / "run").iloc[-1]["adaptive_worst"] >= 0
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import ROOT, blocks, command_lines, python, rows
+from support import ROOT, blocks, command_lines, python, rows, slow
 
 from domainbed_sharp import bounds
 from domainbed_sharp.scripts.main import COMMANDS, run
@@ -25,7 +25,11 @@ def test_links(page):
     assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash quick")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [slow(p) if p.stem == "analysis" else p for p in PAGES if blocks(p, "bash quick")],
+    ids=lambda page: page.name,
+)
 def test_quick_commands(page, dbsharp, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     printed = [dbsharp(*words).out for block in blocks(page, "bash quick") for words in command_lines(block)]
