@@ -1,7 +1,6 @@
 """Named things that other packages can add to through an entry point."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping, MutableMapping
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
@@ -10,38 +9,50 @@ from domainbed_sharp.errors import UserError, describe
 T = TypeVar("T")
 
 
-class Registry(Mapping[str, type[T]]):
-    """Subclasses of `base` by name: our own, then those of the entry point group `domainbed_sharp.GROUP`."""
+class Registry(MutableMapping[str, T]):
+    """Subclasses or instances of `base`, as our own are, and then those of the entry points `domainbed_sharp.GROUP`."""
 
-    def __init__(self, kind: str, group: str, base: Any, builtin: Mapping[str, type[T]]) -> None:
-        self._kind = kind
-        self._group = f"domainbed_sharp.{group}"
-        self._base = base
-        self._builtin = builtin
+    def __init__(self, kind: str, group: str, base: Any, builtin: Mapping[str, T]) -> None:
+        self._kind, self._group, self._base = kind, f"domainbed_sharp.{group}", base
+        self._entries, self._loaded = dict(builtin), False
+        self._of_classes = all(isinstance(entry, type) for entry in builtin.values())
 
-    @cached_property
-    def _entries(self) -> dict[str, type[T]]:
-        entries = dict(self._builtin)
+    def _all(self) -> dict[str, T]:
+        if not self._loaded:
+            self._entries |= self._plugins()
+            self._loaded = True
+        return self._entries
+
+    def _plugins(self) -> dict[str, T]:
+        found: dict[str, T] = {}
         for point in entry_points(group=self._group):
             culprit = f"The {self._kind} {point.name!r} ({point.value}, entry point {self._group})"
             try:
-                loaded = point.load()
+                loaded: Any = point.load()
             except Exception as error:
                 raise UserError(
                     f"{culprit} failed to load: {describe(error)}. Mend or uninstall its package."
                 ) from error
-            if not (isinstance(loaded, type) and issubclass(loaded, self._base)):
+            if not self._of_classes and not isinstance(loaded, self._base):
+                raise UserError(f"{culprit} must be a {self._base.__name__}. See docs/extending.md.")
+            if self._of_classes and not (isinstance(loaded, type) and issubclass(loaded, self._base)):
                 raise UserError(f"{culprit} must be a subclass of {self._base.__name__}.")
-            if point.name in entries or not point.name.isidentifier():
+            if point.name in self._entries | found or not point.name.isidentifier():
                 raise UserError(f"{culprit} needs a name that is an identifier and not yet taken.")
-            entries[point.name] = loaded
-        return entries
+            found[point.name] = loaded
+        return found
 
-    def __getitem__(self, name: str) -> type[T]:
-        return self._entries[name]
+    def __getitem__(self, name: str) -> T:
+        return self._all()[name]
+
+    def __setitem__(self, name: str, entry: T) -> None:
+        self._entries[name] = entry
+
+    def __delitem__(self, name: str) -> None:
+        del self._all()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._all())
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._all())

@@ -17,10 +17,10 @@ from domainbed_sharp.algorithms.swad import SWAD
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.registry import Registry
 
-STEP_RULES: Registry[StepRule] = Registry(
+STEP_RULES: Registry[type[StepRule]] = Registry(
     "step rule", "step_rules", StepRule, {"SAM": SAM, "ASAM": ASAM, "GSAM": GSAM, "SAGM": SAGM, "FAM": FAM}
 )
-AVERAGERS: Registry[Averager] = Registry("averager", "averagers", Averager, {"SWA": SWA, "SWAD": SWAD})
+AVERAGERS: Registry[type[Averager]] = Registry("averager", "averagers", Averager, {"SWA": SWA, "SWAD": SWAD})
 # Bases of our own. Each is mixed into the catalogue's ERM, which gives it a network and an optimiser.
 BASES: dict[str, Any] = {"ConvRSC": ConvRSC, "MIRO": MIRO}
 

@@ -82,7 +82,7 @@ def robust_tight(
     return ROBUST_TIGHT.of(sum(parts.values()), parts | details | sizes, ceiling)
 
 
-@defines(BINOMIAL, losses=LOSSES, on_sources=True)
+@defines(BINOMIAL, losses=LOSSES, on_sources=True, role="main")
 def binomial_of_run(e: Evidence, env: int, loss: str) -> Bound:
     """Confidence limit of the loss on the target, and on each source's out-split."""
     if env in e.targets:
@@ -90,7 +90,7 @@ def binomial_of_run(e: Evidence, env: int, loss: str) -> Bound:
     return binomial(e.tally([env], "out", loss), delta=e.delta, candidates=e.candidates)
 
 
-@defines(ROBUST_TIGHT, losses=LOSSES)
+@defines(ROBUST_TIGHT, losses=LOSSES, role="main")
 def robust_tight_of_run(e: Evidence, env: int, loss: str) -> Bound:
     """The robust bound on levels of the loss, where ε is exact."""
     return robust_tight(e.tally(e.sources, "in", loss), e.tally([env], "in", loss), delta=e.delta)

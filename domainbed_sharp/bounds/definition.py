@@ -1,11 +1,14 @@
 """How a bound tells the hook what it needs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
+from typing import Any
 
 from domainbed_sharp.bounds.bound import Bound
 from domainbed_sharp.bounds.evidence import Evidence
+from domainbed_sharp.records.quantities import BOUND, Quantity, Role, of_bound
+from domainbed_sharp.records.settings import HookSettings
 
 Compute = Callable[[Evidence, int, str], Bound]
 
@@ -25,10 +28,20 @@ class Definition:
     needs: Needs
     on_sources: bool  # whether each source environment gets a row too
     version: int  # of its method; the values of two versions are never pooled
+    title: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of its own, besides the hook's
+    role: Role = "further"
 
-    @property
-    def stamp(self) -> dict[str, int]:
-        return {"version": self.version} if self.version > 1 else {}
+    def row_settings(self, hook: HookSettings) -> dict[str, Any]:
+        """The `settings` of its rows in bounds.jsonl."""
+        used = (hook.of_partition() if Needs.CELLS in self.needs else {}) | BOUND.under(dict(self.settings)).settings
+        return used | ({"version": self.version} if self.version > 1 else {})
+
+    def quantity(self, hook: HookSettings) -> Quantity:
+        """Every bound is one on the target's error, so all have the same unit, direction and split."""
+        return of_bound(
+            replace(BOUND, title=self.title, role=self.role), self.kind.status, hook.delta, self.row_settings(hook)
+        )
 
 
 def defines(
@@ -37,5 +50,9 @@ def defines(
     losses: tuple[str, ...] = ("zero_one",),
     on_sources: bool = False,
     version: int = 1,
+    *,
+    title: str = "",
+    settings: Mapping[str, Any] | None = None,
+    role: Role = "further",
 ) -> Callable[[Compute], Definition]:
-    return lambda compute: Definition(compute, kind, losses, needs, on_sources, version)
+    return lambda compute: Definition(compute, kind, losses, needs, on_sources, version, title, settings or {}, role)

@@ -96,7 +96,7 @@ def discrepancy_limit(wrong: NDArray, on_source: NDArray, on_target: NDArray, de
     )
 
 
-@defines(DISAGREEMENT, Needs.HOLDOUT, version=2)
+@defines(DISAGREEMENT, Needs.HOLDOUT, version=2, role="main")
 def of_run(e: Evidence, env: int, loss: str) -> Bound:
     """Source error plus what a critic can dispute on the target (Rosenfeld and Garg)."""
     samples = {"train": e.train, "holdout": e.holdout, "target": e.target(env)}

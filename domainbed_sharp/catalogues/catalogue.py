@@ -13,17 +13,18 @@ from torch import Tensor
 from domainbed_sharp import __version__
 from domainbed_sharp.algorithms import hparams as hparams_module
 from domainbed_sharp.algorithms.composite import Composite
-from domainbed_sharp.algorithms.recipe import Recipe
+from domainbed_sharp.algorithms.recipe import AVERAGERS, STEP_RULES, Recipe
+from domainbed_sharp.catalogues.code import plugin_prints
 from domainbed_sharp.data.environments import Environments, split_environments
 from domainbed_sharp.data.features import FrozenFeatures
 from domainbed_sharp.data.splits import Batch, Split
 from domainbed_sharp.data.transforms import MEAN, STD, imagenet_steps, resize_dataset
 from domainbed_sharp.errors import UserError, unknown
-from domainbed_sharp.networks.backbone import chosen_backbone
+from domainbed_sharp.networks.backbone import chosen_backbone, pretrained_prints
 from domainbed_sharp.networks.timm_models import own_inputs
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.execution import Execution
-from domainbed_sharp.records.fingerprints import digest
+from domainbed_sharp.records.fingerprints import Fingerprints, digest
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
 from domainbed_sharp.records.search import grid_point, searched_grid
 from domainbed_sharp.state.isolation import forked_generators
@@ -34,7 +35,7 @@ Streams = dict[Key, tuple[int, Tensor | None]]  # for each split that is trained
 
 class Catalogue(ABC):
     name: str  # as --engine spells it
-    code: str = __version__  # a fingerprint of the code, as it was imported
+    code: str | None = None  # a fingerprint of a checkout's whole text, as release 0.2.0 took it
     checkout: Any = None
     bases: Mapping[str, type]
     datasets: Mapping[str, Any]
@@ -194,6 +195,16 @@ class Catalogue(ABC):
         """The catalogue's own algorithm that this one is built on."""
         base = self.recipe(algorithm).base
         return base if base in self.bases else "ERM"
+
+    def code_prints(self, args: Mapping[str, Any], with_script: bool = False) -> Fingerprints:
+        """Of the user's code that a run depends on. Changes to our own are `revisions`."""
+        recipe = self.recipe(args["algorithm"])
+        classes: list[Any] = [STEP_RULES.get(recipe.step_rule or ""), AVERAGERS.get(recipe.averager or "")]
+        return {label: value for cls in filter(None, classes) for label, value in plugin_prints(cls).items()}
+
+    def inputs(self, args: Mapping[str, Any], hparams: Mapping[str, Any], with_script: bool = False) -> Fingerprints:
+        """The `inputs` of run.json."""
+        return self.code_prints(args, with_script) | pretrained_prints(self.network_hparams(hparams))
 
     def provenance(self) -> dict[str, Any]:
         """For run.json."""

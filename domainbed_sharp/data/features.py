@@ -18,10 +18,11 @@ from domainbed_sharp.data.environments import Environments
 from domainbed_sharp.data.fingerprints import file_samples
 from domainbed_sharp.data.splits import EVAL_BATCH, Split
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.networks.timm_models import timm_network
+from domainbed_sharp.networks.timm_models import stored_print, timm_network
 from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.cache import cache_folder, label_entry
-from domainbed_sharp.records.fingerprints import digest, file_stamp
+from domainbed_sharp.records.fingerprints import contents_print, digest
+from domainbed_sharp.state.isolation import forked_generators
 
 
 class FrozenFeatures(Environments):
@@ -31,7 +32,10 @@ class FrozenFeatures(Environments):
         if len(images.input_shape) != 3:
             raise UserError(f"frozen_features takes images, and this dataset has shape {images.input_shape}.")
         network = cache(lambda: timm_network(spec, images.input_shape).eval().to(device))
-        paths = [cache_folder() / "features" / f"{digest(_key(spec, images[e]))}.npz" for e in range(len(images))]
+        if stored_print(spec) is None:
+            network()  # which downloads its weights
+        keys = [digest([spec, stored_print(spec), *_contents(images[env])]) for env in range(len(images))]
+        paths = [cache_folder() / "features" / f"{key}.npz" for key in keys]
         # First whichever environments no other run is at, so that runs which start together share the work.
         for patience in (0, math.inf):
             for env, path in enumerate(paths):
@@ -47,16 +51,15 @@ class FrozenFeatures(Environments):
         self.ENVIRONMENTS = images.ENVIRONMENTS
 
 
-def _key(spec: str, env: Any) -> Iterator[Any]:
-    """Changes when an image, a label or the preprocessing does. Files go by path, size and times."""
-    yield spec.encode()
+def _contents(env: Any) -> Iterator[str]:
+    """Changes when an image, a label or the preprocessing does. A few inputs show what a transform's name hides."""
     if samples := file_samples(env):
-        yield getattr(env, "transform", None)
-        for path, label in samples:
-            yield os.path.realpath(path), label, *file_stamp(path)[1:]
+        yield contents_print(samples)
+        yield getattr(getattr(env, "loader", None), "__name__", "")
+        with forked_generators(0):
+            yield digest(np.asarray(env[index][0]).tobytes() for index in range(0, len(env), 1 + len(env) // 4))
     else:
-        for x, y, _ in Split(env).in_order(EVAL_BATCH, seed=0):
-            yield x.numpy().tobytes() + y.numpy().tobytes()
+        yield digest(x.numpy().tobytes() + y.numpy().tobytes() for x, y, _ in Split(env).in_order(EVAL_BATCH, seed=0))
 
 
 @torch.no_grad()

@@ -1,13 +1,18 @@
 """What a dataset holds, in a form that shows whether it has changed. Where it lies does not count."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from domainbed_sharp.data.environments import is_in_memory
 from domainbed_sharp.records.description import DataPrint, Description
-from domainbed_sharp.records.fingerprints import contents_print, digest
+from domainbed_sharp.records.fingerprints import contents_print, digest, what_was_edited
+from domainbed_sharp.records.warnings import listed
 
-TENSOR_SAMPLE = 512  # inputs of each environment; all of its labels count
+TENSOR_SAMPLE = 512  # inputs of each environment in `tensors`, which the runs of every release have
 
 
 def data_print(dataset: Any) -> DataPrint:
@@ -17,9 +22,17 @@ def data_print(dataset: Any) -> DataPrint:
     sizes = tuple(map(len, environments))
     if all(map(is_in_memory, environments)):
         parts = [part for x, y in (e.tensors for e in environments) for part in (x[:: 1 + len(x) // TENSOR_SAMPLE], y)]
-        return DataPrint(sizes, tensors=digest(part.cpu().float().numpy().tobytes() for part in parts))
-    listed = [samples for environment in environments if (samples := file_samples(environment))]
-    return DataPrint(sizes, digest(map(contents_print, listed)) if len(listed) == len(sizes) else None)
+        sampled = digest(part.cpu().float().numpy().tobytes() for part in parts)
+        whole = (digest(map(_checksum, environment.tensors))[:8] for environment in environments)
+        return DataPrint(sizes, tensors=sampled, parts=tuple(whole))
+    prints = [contents_print(samples) for environment in environments if (samples := file_samples(environment))]
+    if len(prints) < len(sizes):
+        return DataPrint(sizes)
+    return DataPrint(sizes, digest(prints), parts=tuple(each[:8] for each in prints))
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
 
 
 def file_samples(environment: Any) -> list[tuple[str, int]] | None:
@@ -40,15 +53,23 @@ def class_names(dataset: Any) -> list[str]:
     return [str(name) for name in (names if len(names) == dataset.num_classes else range(dataset.num_classes))]
 
 
-def data_change(then: Description, now: DataPrint, classes: list[str], environments: list[str]) -> str | None:
+def data_change(then: Description, dataset: Any) -> str | None:
     """In words, how a dataset differs from the one that a run recorded."""
-    if not then.data or (now, classes) == (then.data, list(then.classes)):
+    if not then.data:
         return None
-    if environments != list(then.environments):
+    now, classes, environments = data_print(dataset), class_names(dataset), environment_names(dataset)
+    if environments != list(then.environments) and now != then.data:
         return f"its environments were {list(then.environments)} and are now {environments}"
     if classes != list(then.classes):
         odd = sorted({*classes} ^ {*then.classes})
         return f"it had {len(then.classes)} classes and has {len(classes)}; {odd or 'their order'} differ"
-    if now.sizes != then.data.sizes:
-        return f"its environments had {list(then.data.sizes)} examples and now have {list(now.sizes)}"
-    return "the contents of its examples differ"
+    sizes = zip(environments, then.data.sizes, now.sizes, strict=False)
+    if resized := [
+        f"{name} had {before} examples and now has {after}" for name, before, after in sizes if before != after
+    ]:
+        return listed(resized)
+    names = [f"the domain {name}" for name in environments]
+    edited = what_was_edited(*(dict(zip(names, data.parts, strict=False)) for data in (then.data, now)))
+    if edited:
+        return f"the contents of its examples differ: {edited}"
+    return None if now == then.data else "the contents of its examples differ"

@@ -32,7 +32,7 @@ def bound_rows(
         definition = BOUNDS[name]
         partitioned = Needs.CELLS in definition.needs
         needs_head = Needs.HEAD in definition.needs or (partitioned and settings.partition == "kmeans")
-        used = (settings.of_partition() if partitioned else {}) | definition.stamp
+        used = definition.row_settings(settings)
         for env in targets + run.source_envs * definition.on_sources:
             own = readouts[env, "in" if env in targets else "out"]
             reads = _reads(run, definition) if env in targets else "source"

@@ -19,7 +19,6 @@ from domainbed_sharp.measures.measure import matching_parameters
 from domainbed_sharp.records import files
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.folder import RunFolder
-from domainbed_sharp.records.job import planned_checkpoints
 from domainbed_sharp.records.predicted import Predicted
 from domainbed_sharp.state import weights
 from domainbed_sharp.state.isolation import forked_generators
@@ -88,16 +87,13 @@ class Hook:
     def measure(self) -> list[Row]:
         """Add the requested measures and the bounds, at the last and the best step. Returns the last's bounds."""
         run, best, last = self.run, self.state.best, self.state.last
-        # A run that stopped early chose where to stop, among all the checkpoints that it could have had.
-        early = last and last.step < run.n_steps - 1
-        count = max(self.state.n_checkpoints, planned_checkpoints(run.args, run.dataset, run.n_steps) if early else 0)
         with self._guarded():
             failures: list[str] = []
             rows = []
             for each in [last] if best is last else [last, best]:
                 assert each is not None
                 with weights.loaded(predictor_of(run.algorithm), each.weights if run.settings.measures else None):
-                    rows.append(final_rows(run, each.evaluation, each.step, count, failures))
+                    rows.append(final_rows(run, each.evaluation, each.step, self.state.n_checkpoints, failures))
             store(self._folder, rows)
             store_predicted(self._folder, last.evaluation.predicted() if last else None)
             self.state.error = self.state.error or "; ".join(failures) or None

@@ -10,6 +10,7 @@ from domainbed_sharp.algorithms.composite import predictor_of
 from domainbed_sharp.algorithms.interface import SourceDomains
 from domainbed_sharp.algorithms.recipe import Recipe
 from domainbed_sharp.data.splits import EVAL_BATCH, Split, large_batch
+from domainbed_sharp.hook.candidates import Candidates, candidates
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.description import Combination
 from domainbed_sharp.records.execution import Execution
@@ -50,12 +51,10 @@ class Run:
         """Whether its features were trained not to show which domain an input is from."""
         return "DANN" in self.recipe.base or self.recipe.base == "ADRMX" or self.args["task"] == "domain_adaptation"
 
-    def candidates(self, n_checkpoints: int) -> tuple[float, bool]:
-        """The predictors among which the source out-splits may have chosen this one, and whether that is all."""
+    def candidates(self, n_checkpoints: int) -> Candidates:
         if self.combined:
-            return self.combined.candidates, all(member.choices for member in self.combined.members)
-        averages = self.recipe.candidates(self.hparams, self.n_steps)
-        return n_checkpoints * (averages or 1), averages is not None
+            return Candidates(self.combined.candidates, all(member.choices for member in self.combined.members))
+        return candidates(self.recipe, self.args, self.hparams, self.dataset, self.n_steps, max(1, n_checkpoints))
 
     def evaluated_size(self, key: Key, step: int) -> int:
         """How many of a split's examples are evaluated. No selection rule reads a source's in-split."""

@@ -3,11 +3,12 @@
 from domainbed_sharp.measures.adaptive import AverageSharpness, WorstSharpness
 from domainbed_sharp.measures.hessian import HessianTopEigenvalue, HessianTrace
 from domainbed_sharp.measures.measure import Measure
+from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.registry import Registry
 
-__all__ = ["Measure"]
+__all__ = ["Measure", "Quantity"]
 
-MEASURES: Registry[Measure] = Registry(
+MEASURES: Registry[type[Measure]] = Registry(
     "measure",
     "measures",
     Measure,

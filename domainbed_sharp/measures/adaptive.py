@@ -6,12 +6,14 @@ from torch import nn
 from torch.nn import functional as F
 
 from domainbed_sharp.measures.measure import Batches, Measure, mean_loss, with_stderr
+from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.state.isolation import assign_weights, preserved_weights
 
 
 class AverageSharpness(Measure):
     """E[L(w + δ)] − L(w) for δ ~ N(0, ρ² diag w²), ρ = 0.1: 25 pairs ±δ, with the standard error."""
 
+    quantity = Quantity("Average adaptive sharpness")
     rho = 0.1
     pairs = 25
 
@@ -33,6 +35,7 @@ class AverageSharpness(Measure):
 class WorstSharpness(Measure):
     """max L(w + δ) − L(w) over |δ| ≤ ρ|w|, ρ = 0.002: the best of 20 steps of projected sign ascent."""
 
+    quantity = Quantity("Worst adaptive sharpness")
     rho = 0.002
     steps = 20
 

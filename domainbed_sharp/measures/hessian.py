@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_sharp.measures.measure import Batches, Measure, with_stderr
+from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.state.isolation import forked_generators
+
+MIN_SAMPLES = 128  # of each environment; docs/measures.md has the noise of smaller samples
 
 
 def _flat(tensors: tuple[Tensor, ...]) -> Tensor:
@@ -33,6 +36,7 @@ def _products(model: nn.Module, params: list[nn.Parameter], batches: Batches) ->
 class HessianTrace(Measure):
     """Trace of the network's Hessian: the mean of vᵀHv over 50 Rademacher vectors, with its standard error."""
 
+    quantity = Quantity("Trace of the Hessian", min_samples=MIN_SAMPLES)
     probes = 50
 
     def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> dict[str, float]:
@@ -48,6 +52,7 @@ class HessianTrace(Measure):
 class HessianTopEigenvalue(Measure):
     """Largest eigenvalue of the network's Hessian, by Lanczos iteration to a relative 0.001."""
 
+    quantity = Quantity("Top eigenvalue", min_samples=MIN_SAMPLES)
     tolerance = 1e-3
 
     def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> float:

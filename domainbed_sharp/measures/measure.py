@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.measures.head import as_logits, logits_of
+from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.state.isolation import (
     evaluating,
     forked_generators,
@@ -28,6 +29,8 @@ Batches = list[tuple[Tensor, Tensor]]
 
 class Measure(ABC):
     """The first line of a subclass's docstring describes it in `dbsharp list`."""
+
+    quantity: ClassVar[Quantity] = Quantity()  # by default a sharpness: of the sources, and better where it is lower
 
     @abstractmethod
     def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> Any:

@@ -13,15 +13,22 @@ from domainbed_sharp.errors import UserError
 from domainbed_sharp.measures import last_layer
 from domainbed_sharp.measures.head import HeadPass, NoHead, as_logits
 from domainbed_sharp.measures.losses import LOSSES, Tally, bounded_losses, loss_ceiling
+from domainbed_sharp.records.quantities import Quantity
 
 FREE_MEASURES = {
-    "relative_flatness": "Petzka et al.'s last-layer sharpness; the default in tables",
-    "kappa": "‖W‖² times the trace of the last layer's Hessian (Zou et al., Definition 3.3)",
-    "loss": "mean cross-entropy",
-    "entropy": "mean entropy of the predictions",
-    "margin": "mean lead of the true class's logit over the best other one",
-    "top_class_share": "share of the class predicted most often; 1 means the model has collapsed",
-    "calibration_error": "expected calibration error, in 15 bins of confidence; tables show the target's",
+    "relative_flatness": Quantity("Sharpness", meaning="the relative flatness of the last layer", role="main"),
+    "kappa": Quantity(
+        "Sharpness κ", meaning="the last layer's squared norm times the trace of its Hessian", role="main"
+    ),
+    "loss": Quantity("Loss", meaning="the mean cross-entropy"),
+    "entropy": Quantity("Entropy", better="neither", meaning="the mean entropy of the predictions"),
+    "margin": Quantity("Margin", better="higher", meaning="the mean lead of the true class's logit over the next"),
+    "top_class_share": Quantity(
+        "Top class share", better="neither", meaning="the share of the class that is predicted most", role="check"
+    ),
+    "calibration_error": Quantity(
+        "Calibration error", "%", split="target", meaning="the expected calibration error in 15 bins of confidence"
+    ),
 }
 CONFIDENCE_BINS = 15
 DIVERGED = "The model diverged: its features or logits are not finite."

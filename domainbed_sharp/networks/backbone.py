@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from domainbed_sharp.errors import UserError, unknown
-from domainbed_sharp.networks.timm_models import output_width, timm_network
+from domainbed_sharp.networks.timm_models import output_width, stored_print, timm_network
+from domainbed_sharp.records.fingerprints import Fingerprints
 
 MLP_WIDTH = 256
 
@@ -16,6 +17,17 @@ MLP_WIDTH = 256
 def chosen_backbone(hparams: Mapping[str, Any]) -> str | None:
     """The backbone that the hyper-parameters ask for, or None to leave the choice to the catalogue."""
     return hparams.get("backbone") or ("mlp" if hparams.get("frozen_features") else None)
+
+
+def pretrained_prints(hparams: Mapping[str, Any]) -> Fingerprints:
+    spec = hparams.get("frozen_features") or hparams.get("backbone")
+    found = stored_print(spec) if isinstance(spec, str) and spec.startswith("timm:") else None
+    return {f"the checkpoint of {spec}": found} if found else {}
+
+
+def frozen_prints(hparams: Mapping[str, Any]) -> Fingerprints:
+    """Of a network that stays part of the model without being in its file."""
+    return pretrained_prints(hparams) if hparams.get("frozen_features") else {}
 
 
 def backbone_problems(hparams: Mapping[str, Any]) -> list[str]:

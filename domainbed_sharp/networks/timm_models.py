@@ -3,23 +3,50 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from domainbed_sharp.errors import UserError, describe
+from domainbed_sharp.records.fingerprints import contents_print
+from domainbed_sharp.state.isolation import forked_generators
 
 LARGEST_OWN_SIDE = 384  # a model made for more, as DINOv2 is for 518, gets the dataset's size unless image_size says so
+_SUFFIXES = (".json", ".safetensors", ".bin", ".pth", ".tar")
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin", "open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 
 
-@cache
 def _configuration(spec: str) -> dict[str, Any]:
     import timm
 
     name = spec.removeprefix("timm:")
     known = None if ":" in name else timm.models.get_pretrained_cfg(name)
-    return known.to_dict() if known else _create(name, pretrained=False).pretrained_cfg
+    return known.to_dict() if known else _built_configuration(name, stored_print(spec) if ":" in name else None)
+
+
+@cache
+def _built_configuration(name: str, files: str | None) -> dict[str, Any]:
+    with forked_generators():  # or only the first run of a process would draw this network's numbers
+        return _create(name, pretrained=False).pretrained_cfg
+
+
+def stored_print(spec: str) -> str | None:
+    """A fingerprint of the files that its weights are read from, or None while they have not been downloaded."""
+    import timm
+    from huggingface_hub import try_to_load_from_cache
+
+    source, _, place = spec.removeprefix("timm:").partition(":")
+    if source == "local-dir":
+        found: list[Any] = sorted(path for path in Path(place).glob("*") if path.suffix in _SUFFIXES)
+    elif repository := place or getattr(timm.models.get_pretrained_cfg(source), "hf_hub_id", None):
+        name, _, revision = repository.partition("@")
+        cached = (try_to_load_from_cache(name, file, revision=revision or None) for file in _HUB_FILES)
+        found = [path for path in cached if isinstance(path, str)][:1]
+    else:
+        return "by name"
+    return contents_print([(str(path), None) for path in found])[:12] if found else None
 
 
 def own_inputs(spec: str) -> tuple[int | None, list[float], list[float]]:

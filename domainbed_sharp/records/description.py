@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any
 
 from domainbed_sharp.records.execution import Execution
+from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.records.schema import Count, Index, Version
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.records.warnings import WarningRecord
@@ -35,6 +36,8 @@ class DataPrint:
     sizes: tuple[int, ...]
     files: str | None = None
     tensors: str | None = None
+    # Of each environment, whole. Earlier releases lack them, so they play no part in equality.
+    parts: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,12 @@ class Member:
     """A run that an ensemble or a soup was made from."""
 
     run: str  # its folder's name
-    stamp: str  # a fingerprint of its records
+    stamp: str  # a fingerprint of its source accuracies and its seed, and of which file held its weights
     step: Index = 0
     choices: Index | None = 1  # the models among which its validation examples chose that step; None is unknown
     used: bool = False
+    target: str | None = None  # a fingerprint of its target accuracies, and one of its weights; 0.2.0 has neither
+    weights: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,16 +87,19 @@ class Description:
     fork_flags: tuple[str, ...] = ()
     hook: HookSettings | None = None
     clean_hook: HookSettings | None = None
+    quantities: dict[str, Quantity] = field(default_factory=dict)
     environments: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     data: DataPrint | None = None
-    code: str | None = None
+    inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of its code, part by part, and first weights
+    code: str | None = None  # one of the checkout's whole text, for comparing with the runs of release 0.2.0
     domainbed_commit: str | None = None
     search: dict[str, str] | None = None  # a fingerprint of each hyper-parameter's random search
     revisions: dict[str, int] = field(default_factory=dict)  # of our algorithms and readers; 1 where absent
     versions: dict[str, str] = field(default_factory=dict)
     progress: Progress | None = None
     averager: dict[str, Any] = field(default_factory=dict)
+    measured_weights: str | None = None  # a fingerprint of the model.pkl that `measure` read
     selected_step: Index | None = None
     start: str | None = None  # under --shared_start, a fingerprint of the first weights
     combined: Combination | None = None

@@ -75,8 +75,8 @@ class Execution:
         old: dict[str, Any] = {}
         if earlier and self.data_path is None and earlier.path_version == SEEDED_BY_WORKER and self.own_loaders:
             old["data_path"] = SEEDED_BY_WORKER
-        if earlier and self.revision is None and earlier.revision == revisions.FIRST:
-            old["revision"] = revisions.FIRST
+        if earlier and self.revision is None and earlier.revision and earlier.revision < revisions.LATEST:
+            old["revision"] = earlier.revision
         return replace(self, **old)
 
     def settled(self) -> "Execution":

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import msgspec
-import orjson
 
 from domainbed_sharp.errors import UserError
 
@@ -18,6 +17,7 @@ MAX_NESTING = 32  # a record nests 3 deep
 
 Row = dict[str, Any]
 _DECODER = msgspec.json.Decoder(Row)
+_ENCODER = msgspec.json.Encoder(enc_hook=lambda value: value.tolist())  # of numpy's numbers and arrays
 _ONLY_BRACKETS = bytes.maketrans(b"[", b"{"), bytes(set(range(256)) - set(b"[{\n"))
 
 
@@ -46,8 +46,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def encode_rows(rows: Iterable[Row]) -> bytes:
     """Strict JSON lines: a number that is not finite becomes null."""
-    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-    return b"".join(orjson.dumps(row, option=options) for row in rows)
+    return _ENCODER.encode_lines(rows)
 
 
 def open_text(path: Path, errors: str = "replace") -> TextIO:
@@ -66,8 +65,8 @@ def too_deep(value: Any, allowed: int = MAX_NESTING) -> bool:
 def parse_object(text: str) -> Row:
     """One JSON object. NaN is accepted, since DomainBed writes it. Raises ValueError with the cause."""
     try:
-        value = orjson.loads(text)
-    except orjson.JSONDecodeError:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError):
         try:
             value = json.loads(text)
         except RecursionError:

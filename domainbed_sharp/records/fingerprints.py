@@ -37,6 +37,11 @@ def what_changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return "; ".join(found) or None
 
 
+def what_was_edited(then: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    """The same for inputs of which either side may know only some, such as the parts of the code."""
+    return what_changed(then, {name: now.get(name, value) for name, value in then.items()})
+
+
 def file_stamp(path: str) -> tuple[str, int, int, int]:
     """Changes whenever the file does, and costs no reading."""
     status = os.stat(path)

@@ -12,6 +12,7 @@ from domainbed_sharp.errors import UserError, warn
 from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.description import Description, Stage
 from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.fingerprints import weights_print
 from domainbed_sharp.records.schema import FORMAT, read_versioned
 from domainbed_sharp.records.warnings import WarningRecord
 
@@ -113,6 +114,16 @@ class RunFolder:
     def lacks_measures(self, description: Description) -> bool:
         return description.stage is Stage.MEASURING and self.model.exists()
 
+    def has_other_weights(self, description: Description) -> bool:
+        """Whether model.pkl has been replaced since it was measured."""
+        then = description.measured_weights
+        return then is not None and self.model.is_file() and weights_print(self.model) != then
+
+    def clear_measures(self) -> None:
+        for clean in (False, True):
+            for path in (self.rows_file("sharpness", clean), self.rows_file("bounds", clean), self.predicted):
+                path.unlink(missing_ok=True)
+
     def clear_temporaries(self) -> None:
         """Remove what a process was writing when it was killed."""
         for path in self.path.glob(".*.tmp"):
@@ -121,7 +132,7 @@ class RunFolder:
     def clear_attempt(self) -> None:
         """Remove what an unfinished run wrote, and nothing that a user put beside it."""
         written = [self.results, self.model, *self._best_models, self.path / "out.txt", self.path / "err.txt"]
-        written += [self.rows_file("sharpness"), self.rows_file("bounds"), self.predicted]
+        self.clear_measures()
         for path in [*written, *self.path.glob("model_step*.pkl")]:
             path.unlink(missing_ok=True)
         self.clear_temporaries()

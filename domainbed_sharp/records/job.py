@@ -94,11 +94,6 @@ def seeds_of(args: Mapping[str, Any], execution: Execution) -> Seeds:
     return Seeds(seed_hash("data", *group), seed_hash("weights", *group), args["seed"])
 
 
-def planned_checkpoints(args: Mapping[str, Any], dataset: Any, n_steps: int) -> int:
-    """The evaluations of a run of `n_steps`: after its first step, at each interval, and after its last."""
-    return 1 + math.ceil((n_steps - 1) / (args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ))
-
-
 def argument_problems(args: Mapping[str, Any]) -> list[str]:
     """What is wrong with train arguments, as far as can be told without a catalogue."""
     found = []

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from typing import Final
 
 FIRST: Final = 1  # release 0.1.0
+# The revision that brought each correction. docs/departures.md says what they correct.
+CORRECTIONS: Final = {"reader": 2, "inputs": 2, "validation": 2, "batch_norm": 2, "asam": 2}
 LATEST: Final = 2
 
 _current: ContextVar[tuple[int, dict[str, int]] | None] = ContextVar("revision", default=None)
@@ -25,6 +27,6 @@ def under(revision: int | None) -> Iterator[dict[str, int]]:
 def applies(name: str) -> bool:
     """Whether to make the correction `name`. Ask only where it makes a difference, since asking records it."""
     revision, applied = _current.get() or (LATEST, {})
-    if revision > FIRST:
-        applied[name] = revision
-    return revision > FIRST
+    if revision >= CORRECTIONS[name]:
+        applied[name] = CORRECTIONS[name]
+    return revision >= CORRECTIONS[name]

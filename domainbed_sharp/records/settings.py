@@ -43,6 +43,9 @@ class HookSettings:
     def of_partition(self) -> dict[str, Any]:
         return {"n_cells": self.n_cells, "partition": self.partition, "partition_labels": self.partition_labels}
 
+    def of_sample(self) -> dict[str, Any]:
+        return {"measure_samples": self.measure_samples, "measure_params": sorted(set(self.measure_params))}
+
     def problems(self) -> list[str]:
         found = []
         if not 0 < self.delta < 1:

@@ -80,9 +80,9 @@ def summed(records: Iterable[WarningRecord]) -> list[WarningRecord]:
     return found
 
 
-def show(records: Iterable[WarningRecord]) -> None:
+def show(records: Iterable[WarningRecord], level: str = "warning") -> None:
     for record in records:
-        print(f"warning: {record}", file=sys.stderr)
+        print(f"{level}: {record}", file=sys.stderr)
 
 
 _listeners: list[Callable[[WarningRecord], None]] = []

@@ -30,13 +30,13 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
     from domainbed_sharp.results.analysis.frame import read_results
     from domainbed_sharp.results.analysis.selection import RULES
-    from domainbed_sharp.results.tables.collected import DEFAULT_METRICS, partial_averages, result_tables
+    from domainbed_sharp.results.tables.collected import partial_averages, result_tables
     from domainbed_sharp.results.tables.formats import emit
     from domainbed_sharp.results.tables.legacy import write_legacy
     from domainbed_sharp.results.tables.summary import summaries_of, tidy
 
     results = read_results(args.input_dir, args.include_unfinished, args.auto_lr, metrics=args.metrics)
-    default = ["accuracy"] if args.auto_lr else None if form in ("csv", "json") else DEFAULT_METRICS
+    default = ["accuracy"] if args.auto_lr else None if form in ("csv", "json") else results.main_metrics
     metrics = results.metrics(args.metrics, default)
     rules = args.selection or (["iid"] if args.auto_lr else RULES)
     summaries = summaries_of(results, rules, metrics, args.by_trial)

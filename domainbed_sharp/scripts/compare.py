@@ -27,5 +27,5 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     metrics = results.metrics(args.metrics, comparison.DEFAULT_METRICS)
     paired = comparison.comparisons_by_trial if args.by_trial else comparison.comparisons
     table, found = paired(results.checkpoints, args.baseline, args.selection, metrics)
-    document = comparison_tables(table, args.selection, results.warnings_under([args.selection], found))
+    document = comparison_tables(results, table, args.selection, results.warnings_under([args.selection], found))
     return emit(args.format or "text", document, comparison_records(table, document), args.strict)

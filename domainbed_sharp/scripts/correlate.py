@@ -24,5 +24,5 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     results = read_results(args.input_dir, args.include_unfinished, metrics=args.metrics or ["all"])
     prediction = predict(results, args.metrics, args.step)
     warnings = results.warnings_under(["iid"], prediction.warnings)
-    document = prediction_tables(prediction, results.metrics(args.metrics, ["relative_flatness"]), warnings)
+    document = prediction_tables(results, prediction, results.metrics(args.metrics, ["relative_flatness"]), warnings)
     return emit(args.format or "text", document, prediction_records(prediction, document), args.strict)

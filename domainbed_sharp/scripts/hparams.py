@@ -25,5 +25,6 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     results = read_results(args.input_dir, args.include_unfinished, with_hparams=True)
     records = winners(results.checkpoints, args.selection)
     document = winner_tables(records, results.checkpoints, args.selection, results.warnings_under([args.selection]))
+    document.remarks = results.notes_under([args.selection])
     kinds = [{"warnings": document.kinds(r["dataset"], r["algorithm"], r["test_env"])} for r in records]
     return emit(args.format or "text", document, list(map(dict.__or__, records, kinds)), args.strict)

@@ -13,6 +13,7 @@ from typing import Any
 
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.records.settings import HookSettings
 
 
@@ -26,7 +27,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from domainbed_sharp.data import DATASETS
     from domainbed_sharp.measures import MEASURES
     from domainbed_sharp.measures.readout import FREE_MEASURES
-    from domainbed_sharp.results.reading.metrics import EXTRAS
+    from domainbed_sharp.results.reading.metrics import METRICS
 
     def owners(classes: Any) -> list[tuple[str, list[str]]]:
         return [(name, [_summary(cls), *map(str, getattr(cls, "search_space", ()))]) for name, cls in classes.items()]
@@ -38,15 +39,19 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     networks = [("backbone", ['"mlp", "cnn" or "timm:NAME"']), ("frozen_features", ['"timm:NAME"'])]
     networks.append(("image_size", ["the side of each picture, in pixels (default: the dataset's)"]))
     _section("Networks (hyper-parameters)", networks)
-    _section("Measures at every checkpoint", [(name, [text]) for name, text in FREE_MEASURES.items()])
-    _section("Measures on request (--measures)", owners(MEASURES))
+    _section(
+        "Measures at every checkpoint", [(name, [each.meaning, _reading(each)]) for name, each in FREE_MEASURES.items()]
+    )
+    _section(
+        "Measures on request (--measures)",
+        [(name, [_summary(cls), _reading(cls.quantity)]) for name, cls in MEASURES.items()],
+    )
     bounds = [
         (name, [_summary(b.compute), f"{b.kind.status}; reads {b.kind.reads}; {' and '.join(b.losses)}"])
         for name, b in BOUNDS.items()
     ]
     _section("Bounds", bounds)
-    others = [(name, [metric.meaning]) for name, metric in EXTRAS.items()]
-    others += [("agreement", ["an estimate of the target error, from how the runs of a sweep agree"])]
+    others = [(name, [each.meaning]) for name, each in METRICS.items() if each.meaning]
     _section("Further metrics for tables (--metrics)", [*others, ("logged_NAME", ["any value that an algorithm logs"])])
     _section("Settings", [(f"--{field.name}", [field.metadata["help"]]) for field in fields(HookSettings)])
     _section("Datasets", owners(DATASETS))
@@ -62,6 +67,10 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         ("datasets", [", ".join(name for name in catalogue.datasets if name not in DATASETS)]),
     ]
     _section(f"DomainBed at {catalogue.checkout.root}", theirs)
+
+
+def _reading(quantity: Quantity) -> str:
+    return f"tables show the {quantity.split}'s; {quantity.better} is better"
 
 
 def _summary(thing: Any) -> str:

@@ -47,6 +47,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     options = layouts.Options(**{field.name: getattr(args, field.name) for field in fields(layouts.Options)})
     plotting.save_as(layouts.draw(args.kind, results, options), args.output)
+    show(results.notes_under([args.selection]), "note")
     show(warnings := results.warnings_under([args.selection], layouts.warnings_of(args.kind, results, options)))
     print(f"Wrote {args.output}")
     return int(args.strict and bool(warnings))

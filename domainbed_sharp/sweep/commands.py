@@ -56,13 +56,13 @@ def plan(spec: Spec, flags: Spec, need_data: bool) -> tuple[Spec, list[Job]]:
 def launch(spec: Spec, flags: Spec, confirmed: bool, strict: bool = False) -> int:
     launched = time.time()
     spec, jobs = plan(spec, flags, need_data=True)
-    from domainbed_sharp.sweep import launchers, preflight, slurm
+    from domainbed_sharp.sweep import launchers, outdated, preflight, slurm
 
     sweep, launcher = Sweep(spec["output_dir"]), spec["command_launcher"]
     catalogue: Any = get_catalogue(jobs[0].execution.engine)
     if spec.get("data_dir") and os.path.isdir(spec["data_dir"]):
         with revisions.under(jobs[0].execution.revision):
-            preflight.check_same_data(jobs, spec["existing"], catalogue, sweep.root)
+            outdated.check_same_data(jobs, spec["existing"], catalogue, sweep.root)
     states = sweep.states([job.folder for job in jobs])
     print(summary(states), *preflight.job_lines(jobs), sep="\n", file=sys.stderr)
     pending = {job.folder.path: state for job, state in zip(jobs, states, strict=True) if not state.queued}

@@ -12,6 +12,8 @@ from domainbed_sharp.data.environments import n_cores
 from domainbed_sharp.errors import UserError, refuse, warn
 from domainbed_sharp.records.folder import RunFolder, find_runs
 from domainbed_sharp.records.settings import HookSettings
+from domainbed_sharp.records.warnings import show, summed
+from domainbed_sharp.results.reading.runs import warnings_of
 from domainbed_sharp.sweep import pool
 from domainbed_sharp.trained.measuring import remeasure, wanted_settings
 
@@ -50,6 +52,7 @@ def measure_all(
         if problem:
             failures += 1
             tqdm.write(f"failed: {list(todo)[index].path}\n  {problem}", file=sys.stderr)
+    show(summed(warning for run in todo for warning in warnings_of(run)))
     print(f"{measured} runs measured, {skipped} already done, {failures} failed.")
     return int(failures > 0)
 

@@ -13,6 +13,7 @@ from domainbed_sharp.data.fingerprints import class_names, data_print, environme
 from domainbed_sharp.data.splits import Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.hook import Hook
+from domainbed_sharp.hook.quantities import declared
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.networks.arithmetic import Arithmetic, adopt
 from domainbed_sharp.records import revisions
@@ -77,6 +78,7 @@ class Attempt(ExitStack):
         recipe, n_steps = self.catalogue.recipe(self.job.args["algorithm"]), args["steps"] or dataset.N_STEPS
         run = Run(args, hparams, self.job.settings, recipe, algorithm, dataset, splits, n_steps, self.execution)
         self.hook, self.sources, self.data = Hook(run, self.folder), run.sources(), data_print(dataset)
+        self.inputs = self.catalogue.inputs(self.job.args, hparams, self.execution.loop == "script")
         sweep = self.folder.path.resolve().parent
         self._start = share_start(run, self.data, sweep) if self.execution.shared_start else None
         set_arithmetic(self._arithmetic, run, self.sources)
@@ -93,11 +95,13 @@ class Attempt(ExitStack):
             Stage.TRAINING,
             execution=self.execution,
             hook=self.job.settings,
+            quantities=declared(self.job.settings),
             seeds=self._seeds._asdict(),
             start=before.start or self._start,
             environments=environment_names(run.dataset),
             classes=class_names(run.dataset),
             data=self.data,
+            inputs=self.inputs | before.inputs,  # those of the first attempt, if it resumes
             revisions=self._revisions,
             tracker_id=tracker_id,
         )

@@ -13,6 +13,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+from domainbed_sharp import __version__
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.checks import data_problems, job_problems, quoted_switches, unknown_hparams
 from domainbed_sharp.errors import RunFailed, UserError, describe, refuse, warn
@@ -20,6 +21,7 @@ from domainbed_sharp.records import warnings
 from domainbed_sharp.records.description import Description, Stage
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import Job, changes, parse_hparams, trained_args
+from domainbed_sharp.results.reading.runs import warnings_of
 from domainbed_sharp.train.attempt import Attempt
 from domainbed_sharp.train.native import NativeLoop
 from domainbed_sharp.train.script import ScriptLoop
@@ -41,6 +43,7 @@ def train(job: Job) -> None:
         warn(message)
     if not run_job(job):
         raise _used(job.folder, "a finished run")
+    warnings.show(warnings_of(job.folder))
 
 
 class Left(Enum):
@@ -51,6 +54,7 @@ class Left(Enum):
     MEASURING = auto()
     RESUMING = auto()
     TRAINING = auto()
+    TRAINING_AGAIN = auto()  # since its saved state is another release's
 
 
 def what_is_left(job: Job, before: Description) -> Left:
@@ -64,7 +68,13 @@ def what_is_left(job: Job, before: Description) -> Left:
         return Left.NOTHING
     if not ours and (resumable or folder.results.exists() or folder.model.exists()):
         raise _used(folder, "the records of another run" + (f" ({'; '.join(differences)})" if differences else ""))
+    if resumable and is_of_another_release(before):
+        return Left.TRAINING_AGAIN
     return Left.RESUMING if resumable else Left.TRAINING
+
+
+def is_of_another_release(description: Description) -> bool:
+    return description.versions.get("domainbed_sharp", __version__) != __version__
 
 
 def run_job(job: Job, launched: float | None = None) -> bool:
@@ -85,6 +95,10 @@ def run_job(job: Job, launched: float | None = None) -> bool:
                 folder.mark_done()
             case Left.MEASURING:
                 error = _measure_again(job)
+            case Left.TRAINING_AGAIN:
+                aside = folder.state.replace(folder.path / "state_of_another_release.pt")
+                warn(f"Another release saved this run, so it is trained from the start. Its state is now {aside}.")
+                error = _train(job, resuming=False)
             case _:
                 error = _train(job, resuming=left is Left.RESUMING)
     if error:

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from domainbed_sharp import __version__
+from domainbed_sharp.data.fingerprints import data_change
 from domainbed_sharp.errors import UserError, describe
+from domainbed_sharp.networks.backbone import frozen_prints
 from domainbed_sharp.records import files, warnings
-from domainbed_sharp.records.fingerprints import digest
+from domainbed_sharp.records.fingerprints import digest, what_was_edited
 from domainbed_sharp.records.job import changes, trained_args
 from domainbed_sharp.state import code, snapshot
 from domainbed_sharp.state.isolation import Generators
@@ -95,7 +97,12 @@ class SavedState:
     def load(self) -> Any:
         """Put the run and its folder back as they were, and return the position that was saved."""
         attempt, run, path = self._attempt, self._run, self._folder.state
-        afresh = f"Nothing was changed. To train from the start instead, delete {path}."
+        afresh = f"The saved state and the records are as they were. To train from the start instead, delete {path}."
+        before = self._folder.read_description()
+        if change := data_change(before, run.dataset):
+            raise UserError(f"The data has changed since {path} was saved: {change:.400}. Restore it. {afresh}")
+        if change := what_was_edited(before.inputs, frozen_prints(run.hparams)):
+            raise UserError(f"The features are not those of {path}: {change}. Put it back. {afresh}")
         try:
             with zipfile.ZipFile(path) as archive:  # torch.load reads no checksum
                 if archive.testzip():
@@ -119,8 +126,8 @@ class SavedState:
         self._folder.clear_temporaries()
         for log, content in zip(self._logs, logs, strict=True):
             files.write_bytes(log, content)
-        if self._folder.read_description().code != attempt.catalogue.code:
-            cause = "The checkout was edited before the run resumed, though not the classes of its algorithm."
+        if change := what_was_edited(before.inputs, attempt.catalogue.code_prints(attempt.job.args)):
+            cause = f"The code was edited before the run resumed: {change}."
             warnings.give("code", cause, "Train it again if the edit changes what it computes.")
         generators.restore()
         return position

@@ -3,7 +3,7 @@
 import math
 import sys
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from domainbed_sharp.state.weights import predicting_tensors
 
 PROBE_EXAMPLES = 50_000  # at most, over all sources
 PROBE_ITERATIONS = 200
+ROUNDING = 0.01  # by which two devices may differ in the features, as a share of their norm
 PROBE_DECAY = 1e-3  # on features whose mean variance is 1
 
 
@@ -40,7 +41,7 @@ def share_start(run: Run, data: DataPrint, sweep: Path) -> str:
         if run.execution.shared_start == "probe":
             split = [run.args[name] for name in ("trial_seed", "holdout_fraction")]
             key = digest([fingerprint(), data, tuple(run.dataset.input_shape), run.targets, split, live])
-            _take_probed_head(run, _trained_head(model, x), live, sweep / ".dbsharp" / "probes" / f"{key}.pt")
+            _take_probed_head(run, _trained_head(model, x), live, sweep / ".dbsharp" / "probes" / key)
         return fingerprint()
 
 
@@ -56,15 +57,26 @@ def _trained_head(model: Any, x: Tensor) -> HeadPass:
     return found
 
 
-def _take_probed_head(run: Run, found: HeadPass, live: list[str], path: Path) -> None:
-    """The first run to come trains it. The others wait, so that all have the same bits on any machine."""
-    with locks.holding(path.with_suffix(".lock"), patience=math.inf):
-        if not path.exists():
-            print("Probing the head, once for this dataset, target and trial.", file=sys.stderr)
-            head = fitted_head(*_source_features(run, live), len(found.weight), found.bias is not None)
-            with files.replacing(path) as aside:
-                torch.save([part.cpu() for part in head], aside)
-    weight, bias = torch.load(path, weights_only=True)
+def _take_probed_head(run: Run, found: HeadPass, live: list[str], stem: Path) -> None:
+    """The first run to come trains it. The others wait, so that all have the same bits on any machine.
+
+    Equal weights may give other features, after an edit or on another frozen network. So a few are kept with each head.
+    """
+    model = predictor_of(run.algorithm)
+    x = next(run.unaugmented((run.source_envs[0], "in")).in_order(4, seed=0, limit=4))[0].to(run.device)
+    features = _trained_head(model, x).features.float().cpu()
+    with locks.holding(stem.with_suffix(".lock"), patience=math.inf):
+        for path in chain([stem.with_suffix(".pt")], (stem.with_suffix(f".{n}.pt") for n in count(1))):
+            if not path.exists():
+                print("Probing the head, once for this dataset, target and trial.", file=sys.stderr)
+                head = fitted_head(*_source_features(run, live), len(found.weight), found.bias is not None)
+                with files.replacing(path) as aside:
+                    torch.save([part.cpu() for part in (*head, features)], aside)
+            weight, bias, *kept = torch.load(path, weights_only=True)  # release 0.2.0 kept no features
+            if not any(
+                each.shape != features.shape or (each - features).norm() > ROUNDING * each.norm() for each in kept
+            ):
+                break
     found.head.weight.copy_(weight.view_as(found.head.weight) / found.scale)
     if found.head.bias is not None:
         found.head.bias.copy_(bias / found.scale)

@@ -12,15 +12,17 @@ from domainbed_sharp.catalogues.catalogue import default_device
 from domainbed_sharp.errors import RunFailed, UserError
 from domainbed_sharp.hook.evaluation import Evaluation
 from domainbed_sharp.hook.hook import final_rows, store, store_predicted
+from domainbed_sharp.hook.quantities import declared
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.records.description import Stage
 from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.fingerprints import weights_print
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.state.isolation import forked_generators
 from domainbed_sharp.state.weights import load_state, read_model_file
 from domainbed_sharp.trained.run import open_run
-from domainbed_sharp.trained.stored import Stored
+from domainbed_sharp.trained.stored import Stored, redeclared
 
 ROUNDING = 0.002  # of accuracy, or one example if that is more: devices round differently
 
@@ -40,7 +42,8 @@ def wanted_settings(
     bounds = None if old.bounds is None or new.bounds is None else tuple(dict.fromkeys(old.bounds + new.bounds))
     new = replace(new, measures=tuple(dict.fromkeys(old.measures + new.measures)), bounds=bounds)
     complete = folder.rows_file("bounds", clean).exists() and (clean or description.stage is Stage.COMPLETE)
-    return None if complete and new == old and not overwrite else new
+    outdated = redeclared(description, new, clean) or folder.has_other_weights(description)
+    return None if complete and new == old and not (overwrite or outdated) else new
 
 
 def remeasure(
@@ -50,13 +53,15 @@ def remeasure(
 
     A stored value stays as it is, unless `overwrite` is set or `settings` ask for it in another form.
     """
-    stored = Stored(folder, settings, clean, overwrite)
+    before = folder.read_description()
+    replaced = folder.has_other_weights(before)
+    stored = Stored(folder, settings, clean, overwrite or replaced)
     trained = open_run(folder.path, data_dir=data_dir, device=default_device(), augment=not clean)
     records = trained.records
     if not records:
         raise UserError(f"{folder.results} has no record to check the rebuilt data against.")
     states = {max(records): None}
-    if folder.best_model.exists() and folder.read_description().job:  # in a plain run it is a fork's own
+    if folder.best_model.exists() and before.job:  # in a plain run it is a fork's own
         best = read_model_file(folder.best_model)
         if best.get("model_step") in records:
             states.setdefault(best["model_step"], best["model_dict"])
@@ -72,12 +77,17 @@ def remeasure(
                 raise RunFailed(evaluation.failure)
             evaluation.readouts = {key: evaluation.readouts[key] for key in run.splits}
             predicted.append(evaluation.predicted())
-            measured.append(stored.merged(*final_rows(run, evaluation, step, trained.n_checkpoints, failures)))
+            measured.append(stored.merged(*final_rows(run, evaluation, step, len(trained.records), failures)))
+    if replaced:
+        folder.clear_measures()
     store(folder, measured, clean)
     if not clean:
         store_predicted(folder, predicted[0])
     fields, catalogue = trained.data_fields(), trained.catalogue
-    if not folder.read_description().versions:
+    fields["quantities"] = before.quantities | declared(settings, clean)
+    if not before.job:  # plain DomainBed may train into the folder again, and leave our files beside another model
+        fields["measured_weights"] = weights_print(folder.model)
+    if not before.versions:
         # The code that measures a run of plain DomainBed says nothing of the code that trained it.
         fields |= {"engine": catalogue.name, "fast": trained.execution.fast, **catalogue.provenance(), "code": None}
     error = "; ".join(failures) or None

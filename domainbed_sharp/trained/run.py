@@ -18,10 +18,12 @@ from domainbed_sharp.hook.evaluation import Evaluation
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.measures.head import logits_of
 from domainbed_sharp.networks.arithmetic import Arithmetic
+from domainbed_sharp.networks.backbone import frozen_prints
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.files import Row, read_rows
+from domainbed_sharp.records.fingerprints import what_was_edited
 from domainbed_sharp.records.folder import RunFolder
-from domainbed_sharp.records.job import TRAIN_DEFAULTS, planned_checkpoints, seeds_of
+from domainbed_sharp.records.job import TRAIN_DEFAULTS, seeds_of
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.state.isolation import evaluating, forked_generators
 from domainbed_sharp.state.weights import read_model_file
@@ -90,7 +92,12 @@ class TrainedRun:
         """Its algorithm, as the tables spell it."""
         return self.args["algorithm"] + (f" [{self.combined.label}]" if self.combined else "")
 
+    def _check_frozen_network(self) -> None:
+        if change := what_was_edited(self.description.inputs, frozen_prints(self.hparams)):
+            raise UserError(f"{self.folder.path} was trained on other features: {change} since. Put it back.")
+
     def dataset_dealt_by(self, seed: Any) -> Any:
+        self._check_frozen_network()
         hparams = self.hparams | ({} if self._augment else {"data_augmentation": False})
         # The dataset comes straight after seeding: MNIST's environments are dealt by the global generator.
         with forked_generators(seed), revisions.under(self.execution.revision):
@@ -100,8 +107,7 @@ class TrainedRun:
     @cached_property
     def dataset(self) -> Any:
         dataset = self.dataset_dealt_by(seeds_of(self.args, self.execution).data)
-        now = data_print(dataset), class_names(dataset), environment_names(dataset)
-        if change := data_change(self.description, *now):
+        if change := data_change(self.description, dataset):
             raise UserError(
                 f"The data in {self.args['data_dir'] or self.args['dataset']} has changed since this run was trained: "
                 f"{change:.400}. Give the data that it was trained on as --data_dir."
@@ -154,12 +160,6 @@ class TrainedRun:
             arithmetic.wrap(run.algorithm, partial(run.sources().first_inputs, 2), self.execution)
             yield run
 
-    @property
-    def n_checkpoints(self) -> int:
-        """Those among which this one may have been chosen. A run that stopped early also chose where to stop."""
-        planned = planned_checkpoints(self.args, self.dataset, self.args["steps"] or self.dataset.N_STEPS)
-        return max(len(self.records), planned)
-
     def pass_over(self, evaluation: Evaluation, run: Run, step: int, key: Key, n_earlier: int | None = None) -> float:
         """A split's accuracy, with the augmentation of that step's own evaluation where our loaders drew it."""
         n_earlier = sum(other < step for other in self.records) if n_earlier is None else n_earlier
@@ -168,6 +168,7 @@ class TrainedRun:
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
+        self._check_frozen_network()
         with forked_generators(), revisions.under(self.execution.revision):
             dataset = stand_in_dataset(self) if self.missing_data else self.dataset
             return Preprocessing(dataset, self.args["test_envs"][0], self.input_shape, self.hparams, self._device)

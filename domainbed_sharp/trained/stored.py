@@ -3,9 +3,24 @@
 from collections.abc import Collection
 
 from domainbed_sharp.errors import warn
+from domainbed_sharp.hook.quantities import declared
+from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.files import Row, read_rows
 from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.quantities import CLEAN, undeclared_measure
 from domainbed_sharp.records.settings import HookSettings
+
+
+def redeclared(description: Description, settings: HookSettings, clean: bool) -> dict[str, bool]:
+    """The stored measures that are declared otherwise now, each with whether its values still hold."""
+    before, now, found = description.clean_hook if clean else description.hook, declared(settings), {}
+    for name in before.measures if before else ():
+        then = description.quantities.get(name + CLEAN * clean) or undeclared_measure(name, before or settings)
+        new = now.get(name, then)
+        same = (then.version, then.settings) == (new.version, new.settings)
+        if not same or (then.split, then.better, then.unit) != (new.split, new.better, new.unit):
+            found[name] = same
+    return found
 
 
 class Stored:
@@ -16,8 +31,7 @@ class Stored:
         self._settings, self._before = settings, (description.clean_hook if clean else description.hook) or settings
         paths = folder.rows_file("sharpness", clean), folder.rows_file("bounds", clean)
         sharpness, bounds = (read_rows(path, warn) if path.exists() and not overwrite else [] for path in paths)
-        sampling = [(each.measure_samples, each.measure_params) for each in (self._before, settings)]
-        outdated = self._before.measures if sampling[0] != sampling[1] else ()
+        outdated = tuple(name for name, same in redeclared(description, settings, clean).items() if not same)
         self._sharpness = {_key(row, "split"): _values(row, outdated) for row in sharpness}
         self._bounds = {_key(row, "bound", "loss"): row for row in bounds if row.get("value") is not None}
 

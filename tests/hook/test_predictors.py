@@ -96,7 +96,7 @@ def test_a_new_bound_needs_one_registration(dbsharp, tmp_path, monkeypatch):
         dbsharp("train", *TINY, *flags, "--output_dir", tmp_path / str(trial))
     assert 0 < load_results(tmp_path / "0")["unseen"].iloc[-1] < 1 and "never visits" in dbsharp("list").out
     table = dbsharp("collect_results", "--input_dir", tmp_path, "--metrics", "unseen", "--selection", "last").out
-    assert "differ in delta or the partition" in " ".join(table.split())
+    assert "differ in n_cells (1000 and 8)" in " ".join(table.split())
 
 
 def test_open_run_gives_the_model_the_classes_and_the_splits(dbsharp, tmp_path):

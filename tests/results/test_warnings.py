@@ -10,7 +10,7 @@ import pytest
 from support import TINY, cells, described, fork_with, image_tree, level, python, rows, write_run
 
 from domainbed_sharp import load_results
-from domainbed_sharp.catalogues import builtin, get_catalogue
+from domainbed_sharp.catalogues import builtin
 from domainbed_sharp.results import compare, correlate
 
 VALLEY = {"kind": "no_valley", "cause": "SWAD found no valley.", "mend": "Train for longer."}
@@ -143,15 +143,13 @@ def test_a_changed_default_is_named_before_the_launch_and_gives_two_rows(relaunc
     assert list(load_results(tmp_path / "out")["algorithm"].unique()) == ["ERM [lr=1e-06]", "ERM [lr=0.001]"]
 
 
-def test_a_launch_names_other_code_other_settings_and_new_measures(relaunch, monkeypatch):
+def test_a_launch_names_other_settings_and_new_measures(relaunch):
     dry = partial(relaunch, "--command_launcher", "dummy")
     assert "warning" not in dry("--n_trials", 2).err
     spelt = dry("--checkpoint_freq", 100, "--hparams", '{"freeze_bn": false}')
     assert not spelt.out and "warning" not in spelt.err
     assert "steps was 20 and is now 30" in dry("--steps", 30).err
     assert "--measures hessian_trace" in relaunch("--measures", "hessian_trace").err.split("Run: dbsharp measure")[1]
-    monkeypatch.setattr(get_catalogue("standalone"), "code", "edited")
-    assert "code has been edited" in dry("--n_trials", 2).err
 
 
 def test_fewer_trials_and_an_interruption_read_the_same_in_launch_and_status(relaunch, dbsharp, tmp_path, monkeypatch):
@@ -277,7 +275,7 @@ def test_one_failing_measure_or_bound_costs_only_its_value(dbsharp, tmp_path, mo
     frame = load_results(tmp_path)
     first = frame.iloc[-1]
     assert first[["hessian_trace", "atc"]].isna().all() and first[["adaptive_worst", "binomial", "kappa"]].notna().all()
-    assert [warning["kind"] for warning in frame.attrs["warnings"]] == ["not_measured"]
+    assert [warning["kind"] for warning in frame.attrs["warnings"]] == ["few_samples", "not_measured"]
     monkeypatch.setattr("domainbed_sharp.measures.hessian.HessianTrace.probes", 2)
     dbsharp(*command)
     second = load_results(tmp_path).iloc[-1]

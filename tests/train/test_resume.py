@@ -153,7 +153,7 @@ def test_a_state_saved_under_other_settings_is_refused_by_name(
         cause = "freeze_bn was False and is now True"
     elif change == "data":
         (tmp_path / "data/b/cat/0.png").write_bytes((tmp_path / "data/b/cat/1.png").read_bytes())
-        cause = "the data's fingerprint"
+        cause = "the domain b has changed"
     elif change == "code":
         monkeypatch.setattr(builtin.ERM, "predict", lambda self, x: -self.classifier(self.featurizer(x)))
         cause = "the code of ERM"
@@ -251,7 +251,7 @@ def test_an_algorithm_written_yesterday_resumes_in_a_new_process(checkout, tmp_p
     python(*command, tmp_path / "sound", env=fork)
     python(*command, tmp_path / "run", env=fork | {"KILL_AT": "5"}, status=-signal.SIGKILL)
     with (tmp_path / "fork/domainbed/algorithms.py").open("a") as file:
-        file.write("\nclass Todays(ERM):\n    pass\n")
+        file.write("\nclass Todays(ERM):\n    pass\nmisc.UNUSED = 1\n")
     assert "Resuming after 3" in python(*command, tmp_path / "run", env=fork).stderr
     assert_same_run(tmp_path / "run", tmp_path / "sound")
     assert [warning["kind"] for warning in described(tmp_path / "run")["warnings"]] == ["code"]

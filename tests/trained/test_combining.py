@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import beta
-from support import SMALL_MLP, TINY, cells, described, python, rows, saved_weights
+from support import SMALL_MLP, TINY, cells, described, python, rows, same_state, saved_weights
 
 from domainbed_sharp import bounds, load_model, load_results, open_run
 from domainbed_sharp.records.description import Combination, Member
@@ -162,7 +162,7 @@ def test_target_data_chooses_no_member(combined, dbsharp, tmp_path):
         flipped = [row | {k: 1 - v for k, v in row.items() if k.startswith("env0")} for row in rows(path)]
         path.write_text("".join(json.dumps(row) + "\n" for row in flipped))
     dbsharp("combine", "--input_dir", tmp_path, "--method", "greedy_soup")
-    assert described(made(tmp_path, "greedy_soup"))["combined"] == described(made(combined, "greedy_soup"))["combined"]
+    assert same_state(*(saved_weights(made(root, "greedy_soup") / "model.pkl") for root in (tmp_path, combined)))
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -119,8 +119,8 @@ def test_an_infinite_loss_is_a_gap(runs, drawn):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "backbone is 'cnn' and 'mlp'"),
-        (["--hparams", '{"backbone": "cnn"}', "--test_envs", 1], "test_envs is [0] and [1]"),
+        ([], 'backbone ("cnn" and "mlp")'),
+        (["--hparams", '{"backbone": "cnn"}', "--test_envs", 1], "test_envs ([0] and [1])"),
     ],
 )
 def test_unlike_runs_are_refused(runs, dbsharp, tmp_path, flags, message):

@@ -14,6 +14,7 @@ import torchvision
 from domainbed_sharp.catalogues.catalogue import Catalogue, Key, Streams
 from domainbed_sharp.catalogues.domainbed import datasets
 from domainbed_sharp.catalogues.domainbed.checkout import Checkout, is_upstream_script
+from domainbed_sharp.catalogues.domainbed.code import CheckoutCode
 from domainbed_sharp.catalogues.domainbed.host import import_host
 from domainbed_sharp.data import DATASETS
 from domainbed_sharp.data.environments import split_environments
@@ -22,6 +23,7 @@ from domainbed_sharp.data.transforms import SIDE
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.networks.backbone import Backbone, chosen_backbone
 from domainbed_sharp.records.execution import Execution
+from domainbed_sharp.records.fingerprints import Fingerprints
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job
 from domainbed_sharp.state.patching import patched
 
@@ -62,6 +64,7 @@ class DomainBed(Catalogue):
             for name, cls in vars(own).items()
             if isinstance(cls, type) and (name in own.DATASETS or getattr(cls, "ENVIRONMENTS", None))
         }
+        self._parts = CheckoutCode(checkout, {*self.bases, *self.datasets})
 
     def defaults(self) -> tuple[list[str], list[str]]:
         return self._listed
@@ -118,6 +121,10 @@ class DomainBed(Catalogue):
 
     def launchers(self) -> dict[str, Any]:
         return import_host(self.checkout, "command_launchers").REGISTRY
+
+    def code_prints(self, args: Mapping[str, Any], with_script: bool = False) -> Fingerprints:
+        own = self._parts.prints(self.host_base(args["algorithm"]), args["dataset"], with_script)
+        return own | super().code_prints(args)
 
     def provenance(self) -> dict[str, Any]:
         return super().provenance() | self._git

@@ -77,7 +77,7 @@ def _lines(runs: list[RunData]) -> Iterator[tuple[RunData, Line | None]]:
 def _estimated(run: RunData, line: Line | None) -> RunData:
     errors = line.error(run.validation) if line else np.full(len(run.steps), math.nan)
     flag = f"The line fits the agreements with an R² below {TRUSTED_R2}." * bool(line and line.r2 < TRUSTED_R2)
-    about = "estimate", "target_inputs", "" if line else _TOO_FEW, "", (math.nan,) * len(TERMS), flag
+    about = "estimate", "target_inputs", "" if line else _TOO_FEW, (math.nan,) * len(TERMS), flag
     values = [
         BoundValue(int(s), run.slot.test_envs[0], NAMES[0], e, *about) for s, e in zip(run.steps, errors, strict=True)
     ]

@@ -12,8 +12,9 @@ def selection_warnings(
     frame: pd.DataFrame, rules: list[str], selected: Callable[[str], pd.DataFrame]
 ) -> Iterator[WarningRecord]:
     """Those that depend on which checkpoints are shown."""
-    for rule in rules if "near_chance" in frame and frame["near_chance"].any() else ():
-        yield from near_chance(selected(rule))
+    flags = frame.columns.intersection(["near_chance", "target_collapsed"])
+    for rule in rules if frame[flags].any(axis=None) else ():
+        yield from unsound_models(selected(rule))
     if set(rules) - {"last"}:
         yield from _unequal_draws(frame)
 
@@ -24,11 +25,35 @@ def about_checkpoints(kind: str, cause: str, mend: str, rows: pd.DataFrame) -> l
     return [WarningRecord(kind, cause, mend, places, runs)] * bool(places)
 
 
-def near_chance(checkpoints: pd.DataFrame) -> list[WarningRecord]:
-    cause = "Some models are near chance on the source domains, and such a model is flat because it has learnt nothing."
-    mend = "Draw no conclusion from their sharpness; look at their hyper-parameters."
-    flagged = checkpoints[checkpoints["near_chance"]] if "near_chance" in checkpoints else checkpoints.iloc[:0]
-    return about_checkpoints("near_chance", cause, mend, flagged)
+def unsound_models(checkpoints: pd.DataFrame) -> list[WarningRecord]:
+    """Apart from those that diverged, which is the better explanation and is given for the whole run."""
+    flags = checkpoints.reindex(columns=["near_chance", "target_collapsed", "diverged"], fill_value=False).astype(bool)
+    return about_checkpoints(
+        "near_chance",
+        "Some models are near chance on the source domains, and such a model is flat because it has learnt nothing.",
+        "Draw no conclusion from their sharpness; look at their hyper-parameters.",
+        checkpoints[flags["near_chance"] & ~flags["diverged"]],
+    ) + about_checkpoints(
+        "collapsed",
+        "Some models have collapsed on the target: they predict one class, so their accuracy is that class's share.",
+        "Do not read it as generalisation.",
+        checkpoints[flags["target_collapsed"] & ~flags["near_chance"]],
+    )
+
+
+def before_averaging(chosen: pd.DataFrame, rule: str) -> Iterator[WarningRecord]:
+    """Notes, and no warnings, since the rule is DomainBed's and has done nothing wrong."""
+    early = chosen["step"] < chosen["_averaged_from"]
+    for (dataset, label), own in (
+        early.groupby([chosen["dataset"], chosen["algorithm"]], sort=False) if early.any() else ()
+    ):
+        if own.any():
+            cause = (
+                f"On {dataset}, `{rule}` chose a checkpoint of {label} from before the averaging began in "
+                f"{own.sum()} of {len(own)} cases, so those are results of its base algorithm. `last` and `oracle` "
+                "take the final average."
+            )
+            yield from about_checkpoints("not_averaged", cause, "", chosen.loc[own.index[own]])
 
 
 def _unequal_draws(frame: pd.DataFrame) -> Iterator[WarningRecord]:

@@ -9,14 +9,17 @@ from typing import Any
 import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown
-from domainbed_sharp.records.warnings import Place, WarningRecord
+from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.analysis.checkpoint_warnings import selection_warnings
-from domainbed_sharp.results.analysis.frame import settings_by_row, with_warnings
+from domainbed_sharp.results.analysis.declarations import settings_by_row, unlike_values
+from domainbed_sharp.results.analysis.frame import with_warnings
 from domainbed_sharp.results.analysis.selection import select
 from domainbed_sharp.results.analysis.statistics import CONFIDENCE, holm, t_interval
-from domainbed_sharp.results.grouping.warnings import unlike_settings
+from domainbed_sharp.results.grouping.comparability import agree, differences, of_settings, stated
+from domainbed_sharp.results.grouping.unlike import unlike_settings
 
 DEFAULT_METRICS = ("accuracy", "relative_flatness")
+_REMEASURE = "Run `dbsharp measure` on both with one setting."
 FEW_TRIALS = 5  # below this, finding no difference says little
 
 
@@ -47,8 +50,10 @@ def comparisons(
         for dataset, runs in chosen.groupby("dataset", sort=False)
         for label, own, base in _with_baselines(runs, baseline, found)
         for metric in metrics
-        if (paired := _paired(own, base, metric))
+        if _measured_alike(own, base, metric, found) and (paired := _paired(own, base, metric))
     ]
+    if not rows and (unlike := [each for each in found if each.mend == _REMEASURE]):
+        raise UserError(f"{unlike[0].cause} {_REMEASURE}")
     if not rows:
         raise UserError(
             f"Under `{selection}` no other algorithm shares a dataset, its data, an engine, a trial and a target with "
@@ -85,15 +90,12 @@ def _with_baselines(
         if label in bases or not bases:
             continue
         mine = settings[label]
-        same = ("engine", "data", "source")  # which a pair must share, where they are known
-        fitting = [b for b in bases if all(settings[b].get(key, mine[key]) == mine[key] for key in same if key in mine)]
-        fitting = [b for b in fitting if ("source" in settings[b]) == ("source" in mine)]
-        if len(fitting) > 1:
-            telling = {key for b in fitting for key in settings[b]}
-            telling = {
-                key for key in telling if any(settings[b].get(key) != settings[fitting[0]].get(key) for b in fitting)
-            }
-            fitting = [b for b in fitting if all(settings[b].get(key) == mine.get(key) for key in telling)]
+        needed = stated({key: mine[key] for key in ("engine", "data") if key in mine} | {"source": mine.get("source")})
+        fitting = [b for b in bases if agree(needed, stated({"source": None} | settings[b]))]
+        keys = {key for b in fitting for key in settings[b]}
+        whole = {each: stated(dict.fromkeys(keys) | settings[each]) for each in [label, *fitting]}
+        telling = {each.key: whole[label][each.key] for each in differences(whole[b] for b in fitting)}
+        fitting = [b for b in fitting if agree(telling, whole[b])]
         if len(fitting) != 1:
             cause = f"{label} is left out: no one row of {baseline} has its engine, data and settings."
             mend = "Give a row's whole label as --baseline."
@@ -101,17 +103,25 @@ def _with_baselines(
             continue
         unnamed = {key: value for key, value in mine.items() if f"{key.removeprefix('hparams.')}=" not in str(label)}
         pair = Place(dataset, str(fitting[0])), Place(dataset, str(label))
-        found += unlike_settings(pair, settings[fitting[0]], unnamed)
+        found += unlike_settings(pair, of_settings(settings[fitting[0]]), of_settings(unnamed))
         yield str(label), own, groups[fitting[0]]
+
+
+def _measured_alike(own: pd.DataFrame, base: pd.DataFrame, metric: str, found: list[WarningRecord]) -> bool:
+    if unlike := unlike_values(pd.concat([base, own]), metric):
+        pair = f"{own['algorithm'].iloc[0]} is not compared with {base['algorithm'].iloc[0]}"
+        cause = f"{pair} in {metric}, which was measured with different {listed(map(str, unlike))}."
+        found.append(WarningRecord("not_compared", cause, _REMEASURE))
+    return not unlike
 
 
 def _paired(own: pd.DataFrame, base: pd.DataFrame, metric: str) -> dict[str, Any]:
     keys = ["trial_seed", "test_env"]
-    differences = (own.set_index(keys)[metric] - base.set_index(keys)[metric]).dropna()
-    if differences.empty:
+    gains = (own.set_index(keys)[metric] - base.set_index(keys)[metric]).dropna()
+    if gains.empty:
         return {}
     # A trial that lacks an environment would average over other environments than the rest do.
-    wide = differences.unstack()
+    wide = gains.unstack()
     complete = (
         wide.dropna() if len(wide.dropna()) else wide.loc[:, wide.loc[wide.count(axis=1).idxmax()].notna()].dropna()
     )

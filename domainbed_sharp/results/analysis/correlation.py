@@ -10,9 +10,11 @@ import pandas as pd
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis import statistics
-from domainbed_sharp.results.analysis.checkpoint_warnings import about_checkpoints, near_chance
-from domainbed_sharp.results.analysis.frame import COLLAPSED, settings_by_row, with_warnings
+from domainbed_sharp.results.analysis.checkpoint_warnings import about_checkpoints, unsound_models
+from domainbed_sharp.results.analysis.declarations import how_measured, settings_by_row
+from domainbed_sharp.results.analysis.frame import COLLAPSED, with_warnings
 from domainbed_sharp.results.analysis.selection import highest, single, trained
+from domainbed_sharp.results.grouping.comparability import cohorts, stated
 
 ALL = "all"
 MIN_RUNS = 3  # in a group, for a τ
@@ -45,7 +47,7 @@ def correlate(frame: pd.DataFrame, metrics: Sequence[str], *, step: str = "last"
 
 
 def flag_warnings(runs: pd.DataFrame) -> list[WarningRecord]:
-    found = near_chance(runs[runs["flag"] == ""])
+    found = unsound_models(runs[runs["flag"] == ""])
     for flag, what in (("diverged", "diverged"), ("collapsed", "collapsed to one class")):
         cause = f"Runs that {what} are left out of the correlations and of their figures."
         found += about_checkpoints(flag, cause, "Narrow the search if they are many.", runs[runs["flag"] == flag])
@@ -76,6 +78,7 @@ def _metric_rows(runs: pd.DataFrame, metric: str, taken: dict[tuple, Any]) -> It
     # One draw of seed and hyper-parameters recurs in every environment, so its runs are resampled together.
     runs = runs.assign(draw=runs.groupby(["trial_seed", "hparams_seed", _grid_points(runs)]).ngroup())
     runs = runs.iloc[np.lexsort((runs["test_env"], pd.factorize(runs["family"])[0]))]
+    runs = runs.assign(cohort=_cohorts(runs, metric))
     counts = statistics.resamples(runs["draw"].nunique())
 
     def taus(group: pd.DataFrame) -> tuple[Any, Any]:
@@ -100,7 +103,7 @@ def _metric_rows(runs: pd.DataFrame, metric: str, taken: dict[tuple, Any]) -> It
         return result
 
     for scope, keys in (("within", ["family", "test_env"]), ("pooled", ["engine", "test_env"])):
-        groups = [group for _, group in runs.groupby(keys, sort=False) if len(group) >= MIN_RUNS]
+        groups = [group for _, group in runs.groupby([*keys, "cohort"], sort=False) if len(group) >= MIN_RUNS]
         values = [taus(group) for group in groups]
         if groups:
             yield {"scope": scope, "algorithm": ALL, "test_env": ALL} | row(groups, values)
@@ -109,6 +112,15 @@ def _metric_rows(runs: pd.DataFrame, metric: str, taken: dict[tuple, Any]) -> It
             yield {"scope": "group"} | where | row([group], [value])
     if not math.isnan(tau := granulated_tau(runs, metric)):
         yield {"scope": "granulated", "algorithm": ALL, "test_env": ALL, "n": len(runs), "tau": tau}
+
+
+def _cohorts(runs: pd.DataFrame, metric: str) -> np.ndarray:
+    """Runs are ranked together only if they had the same data, and the metric was measured on them in the same way."""
+    data = {
+        label: stated({"data": own["data"]} if "data" in own else {}) for label, own in settings_by_row(runs).items()
+    }
+    codes, kinds = pd.factorize(pd.MultiIndex.from_frame(runs.reindex(columns=["algorithm", "quantities"])))
+    return np.array(cohorts(data[label] | how_measured(text, metric) for label, text in kinds))[codes]
 
 
 def _grid(runs: pd.DataFrame) -> pd.DataFrame:
@@ -130,7 +142,7 @@ def granulated_tau(runs: pd.DataFrame, metric: str) -> float:
     if runs["algorithm"].nunique() == runs["family"].nunique():
         return math.nan
     grid = _grid(runs)
-    fixed = [runs[name] for name in ("family", "test_env", "trial_seed", "hparams_seed")]
+    fixed = [runs[name] for name in ("family", "test_env", "trial_seed", "hparams_seed", "cohort")]
     axes = []
     for axis in (name for name in grid if grid[name].nunique() > 1):
         lines = runs.groupby([*fixed, *(grid[name] for name in grid if name != axis)])

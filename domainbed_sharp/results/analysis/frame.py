@@ -11,18 +11,21 @@ import numpy as np
 import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.quantities import CLEAN, RELEASED, Quantity
 from domainbed_sharp.records.warnings import WarningRecord, show, summed
 from domainbed_sharp.results.analysis import agreement
-from domainbed_sharp.results.analysis.checkpoint_warnings import selection_warnings
-from domainbed_sharp.results.analysis.selection import select
+from domainbed_sharp.results.analysis.checkpoint_warnings import before_averaging, selection_warnings
+from domainbed_sharp.results.analysis.declarations import as_text
+from domainbed_sharp.results.analysis.selection import SELECTED, select
 from domainbed_sharp.results.grouping import labels
+from domainbed_sharp.results.grouping.comparability import differences, of_quantity
 from domainbed_sharp.results.grouping.labels import LabelledRow
 from domainbed_sharp.results.grouping.rows import rows_of
-from domainbed_sharp.results.grouping.warnings import row_warnings
+from domainbed_sharp.results.grouping.warnings import row_warnings, uneven_lengths
 from domainbed_sharp.results.reading.domainbed_names import CLASSES
 from domainbed_sharp.results.reading.gathering import gather
-from domainbed_sharp.results.reading.measured import versions_apart
-from domainbed_sharp.results.reading.metrics import BOUND_NAMES, EXTRAS, LOGGED
+from domainbed_sharp.results.reading.measured import TARGET_SHARE, versions_apart
+from domainbed_sharp.results.reading.metrics import LOGGED, METRICS, default_quantity
 from domainbed_sharp.results.reading.run_data import BoundValue, RunData, is_index
 
 Directories = str | Path | Iterable[str | Path]
@@ -39,32 +42,39 @@ class Results:
     measures: dict[str, set[int]]  # the sizes of the samples that each was taken on, if it was
     n_records: int
     warnings: list[WarningRecord]
-    notes: list[str]
+    notes: list[WarningRecord]  # what a reader must know, though nothing is wrong
     rows: list[LabelledRow]
+    declared: dict[str, Quantity]  # the measures and bounds, as the runs declare them
     _selected: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @property
     def bound_names(self) -> list[str]:
         return list(self.bounds["bound"].unique())
 
+    def quantity(self, name: str) -> Quantity:
+        return self.declared.get(name) or default_quantity(name)
+
     def metrics(self, wanted: Iterable[str] | None, default: Iterable[str] | None = None) -> list[str]:
         """`wanted`, checked; or else those of `default` that have data; or else all that have."""
-        present = ["accuracy", "regret", *self.measures, *self.bound_names]
         frame, names = self.checkpoints, list(dict.fromkeys(wanted or ()))
+        present = [*(name for name, each in METRICS.items() if each.role == "main"), *self.measures, *self.bound_names]
         if names == ["all"] or (not names and default is None):
-            return present + ["agreement_r2"] * ("agreement" in present)
-        present += [
-            name for name in EXTRAS if name == "worst_accuracy" or (name in frame and frame[name].notna().any())
-        ]
+            return present + [name for name, each in METRICS.items() if each.role == "check" and name in frame]
+        # What is not in the frame is computed when a rule has chosen.
+        present += [name for name in METRICS if name in SELECTED or (name in frame and frame[name].notna().any())]
         present += [name for name in frame if name.startswith(LOGGED)]
         names = [LOGGED + name if name not in present and LOGGED + name in present else name for name in names]
         for name in names:
             if name not in present:
                 mend = "" if self.measures else " `dbsharp measure` adds sharpness and bounds to these runs."
-                if self.measures and name in ("calibration_error", *agreement.NAMES):
-                    mend = " `dbsharp measure --overwrite` adds it to runs of release 0.1.0."
-                raise UserError(unknown("metric for these runs,", name, present) + mend)
-        return names or [m for name in default or () for m in (name, f"{name}_clean") if m in present]
+                if self.measures and name in METRICS | RELEASED:
+                    mend = " `dbsharp measure` adds it, with --overwrite to runs of release 0.1.0."
+                raise UserError(unknown("metric for these runs,", name, dict.fromkeys(present)) + mend)
+        return names or [m for name in default or () for m in (name, name + CLEAN) if m in present]
+
+    @property
+    def main_metrics(self) -> list[str]:
+        return [name for name in self.metrics(None) if self.quantity(name).role == "main"]
 
     def dataset(self, name: str | None) -> str:
         if name is None and len(self.environments) > 1:
@@ -89,6 +99,9 @@ class Results:
         """All that an output which shows these selection rules has to give."""
         return summed([*self.warnings, *selection_warnings(self.checkpoints, list(rules), self.selected), *more])
 
+    def notes_under(self, rules: Iterable[str]) -> list[WarningRecord]:
+        return [*self.notes, *(note for rule in rules for note in before_averaging(self.selected(rule), rule))]
+
 
 class _Shared(list):
     """pandas copies `attrs` deeply at every operation."""
@@ -102,14 +115,8 @@ def with_warnings(table: pd.DataFrame, found: list[WarningRecord], earlier: pd.D
     given = [] if earlier is None else earlier.attrs.get("warnings", [])
     new = [each for each in summed(found) if not any(each.cause in old["cause"] for old in given)]
     show(new)
-    table.attrs = {"warnings": _Shared([*given, *map(asdict, new)])}
+    table.attrs = (earlier.attrs if earlier is not None else {}) | {"warnings": _Shared([*given, *map(asdict, new)])}
     return table
-
-
-def settings_by_row(frame: pd.DataFrame) -> dict[str, dict[str, Any]]:
-    """By label, for one dataset. The column is text so that a frame can go through a CSV; only this reads it."""
-    rows = frame[["algorithm", "settings"]].drop_duplicates("algorithm")
-    return {label: json.loads(text) for label, text in rows.itertuples(index=False)}
 
 
 def load_results(directory: Directories, *, include_unfinished: bool = False) -> pd.DataFrame:
@@ -119,9 +126,11 @@ def load_results(directory: Directories, *, include_unfinished: bool = False) ->
     """
     results = read_results(directory, include_unfinished, for_python=True)
     frame = results.checkpoints
-    return with_warnings(
-        frame.loc[:, [not name.startswith("_") for name in frame.columns]], results.warnings_under(["iid"])
-    )
+    public = frame.loc[:, [not name.startswith("_") for name in frame.columns]]
+    with_warnings(public, results.warnings_under(["iid"]))
+    if notes := results.notes_under(["iid"]):
+        public.attrs["notes"] = _Shared(note.cause for note in notes)
+    return public
 
 
 def read_results(
@@ -134,7 +143,7 @@ def read_results(
 ) -> Results:
     """Logged values and `agreement` take time, so they are read only for Python, or where `metrics` may name them."""
     wanted = set(metrics or ())
-    with_logged = for_python or bool(wanted - {"all", "accuracy", "regret", "relative_flatness", *EXTRAS, *BOUND_NAMES})
+    with_logged = for_python or bool(wanted - {"all", *METRICS, *RELEASED})
     directories = [Path(each) for each in ([directory] if isinstance(directory, (str, Path)) else directory)]
     reading, notes = gather(directories, include_unfinished, auto_lr, for_python, with_logged)
     runs, unlike = versions_apart(reading.runs)
@@ -154,19 +163,31 @@ def read_results(
 
     bounds = pd.DataFrame([bound for _, run in placed for bound in run.measured.bounds], columns=BoundValue._fields)
     bounds.insert(0, "run", np.repeat(_objects(r.path for _, r in placed), [len(r.measured.bounds) for _, r in placed]))
-    mixed = bounds.groupby("bound")["settings"].nunique().loc[lambda counts: counts > 1]
-    if len(mixed):
-        cause = f"The runs differ in delta or the partition for {', '.join(mixed.index)}, so those are not comparable."
-        warnings.append(WarningRecord("bound_settings", cause, "Run `dbsharp measure` with one setting."))
     frame = _frame(placed, for_python or with_hparams)
     measures: dict[str, set[int]] = {}
     for _, run in placed:
         for name, size in run.measured.samples.items():
             measures.setdefault(name, set()).update([size] if size else [])
     measures = {name: sizes for name, sizes in measures.items() if frame[name].dtype == float}
+    declared = _declared([run.measured.quantities for _, run in placed])
     environments = {each.row.dataset: list(each.row.environments) for each in rows}
     n_records = sum(len(run.steps) for _, run in placed)
-    return Results(frame, bounds, environments, measures, n_records, summed(warnings), notes, rows)
+    remarks = [*(WarningRecord("done", note) for note in notes), *uneven_lengths(rows)]
+    return Results(frame, bounds, environments, measures, n_records, summed(warnings), remarks, rows, declared)
+
+
+def _declared(tables: list[dict[str, Quantity]]) -> dict[str, Quantity]:
+    """What a run declares itself comes before the defaults. Only the settings that all the runs share are kept."""
+    by_name: dict[str, list[Quantity]] = defaultdict(list)
+    for table in {id(table): table for table in tables}.values():
+        for name, quantity in table.items():
+            by_name[name].append(quantity)
+    found = {}
+    for name, own in by_name.items():
+        fullest = max(own, key=lambda each: replace(each, settings={}) != default_quantity(name))
+        unlike = {each.name for each in differences(map(of_quantity, own))}
+        found[name] = replace(fullest, settings={k: v for k, v in fullest.settings.items() if k not in unlike})
+    return found
 
 
 def _objects(values: Iterable[Any]) -> np.ndarray:
@@ -192,6 +213,10 @@ def _frame(placed: list[tuple[LabelledRow, RunData]], with_hparams: bool) -> pd.
     settings = {id(each): json.dumps(each.settings, sort_keys=True) for each in {id(e): e for e, _ in placed}.values()}
     about = pd.DataFrame(_about(each, run, settings[id(each)], with_hparams) for each, run in placed)
     columns: dict[str, Any] = {name: about[name].array.repeat(lengths) for name in about}
+    tables = {id(run.measured.quantities): run.measured.quantities for run in runs}
+    texts = {key: as_text(table) for key, table in tables.items()}
+    own = _objects(texts[id(run.measured.quantities)] for run in runs)
+    columns["quantities"] = pd.Series(own.repeat(lengths), dtype=object)  # so that the rows share each text
     columns["step"] = np.concatenate([run.steps.repeat(len(run.slot.test_envs)) for run in runs])
     columns["last"] = columns["step"] == np.repeat([run.steps[-1] for run in runs], lengths)
     columns["test_env"] = np.concatenate([np.tile(run.slot.test_envs, len(run.steps)) for run in runs])
@@ -203,7 +228,9 @@ def _frame(placed: list[tuple[LabelledRow, RunData]], with_hparams: bool) -> pd.
     flags = {
         "gap": columns["val_accuracy"] - columns["accuracy"],
         "near_chance": near | (columns.get("top_class_share", 0) >= COLLAPSED),
-        "diverged": columns["diverged"] > 0,
+        # A target may have only one class, and then the model is right to predict no other.
+        "target_collapsed": (columns.get(TARGET_SHARE, 0) >= COLLAPSED) & (columns["accuracy"] < 1),
+        "diverged": np.concatenate([run.diverged.repeat(len(run.slot.test_envs)) for run in runs]),
     }
     return pd.DataFrame(columns | flags | {"reason": reasons}, copy=False)
 
@@ -228,7 +255,6 @@ def _block(run: RunData, column: dict[str, int]) -> np.ndarray:
 
 
 def _about(each: LabelledRow, run: RunData, settings: str, with_hparams: bool) -> dict[str, Any]:
-    hook = run.description.hook or run.description.clean_hook
     return {
         "run": run.path,
         "dataset": each.row.dataset,
@@ -247,7 +273,6 @@ def _about(each: LabelledRow, run: RunData, settings: str, with_hparams: bool) -
         "train_time": run.seconds,
         "members": sum(member.used for member in combined.members) if (combined := run.description.combined) else 0,
         "_averaged_from": first if is_index(first := run.description.averager.get("first_step")) else 0,
-        "_measure_settings": repr(hook and (hook.measure_samples, hook.measure_params)),
         **({f"hparam_{name}": _hashable(value) for name, value in run.hparams.items()} if with_hparams else {}),
     }
 

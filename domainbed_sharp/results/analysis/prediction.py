@@ -7,7 +7,9 @@ import pandas as pd
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis.correlation import correlations, flag_warnings, one_per_run
+from domainbed_sharp.results.analysis.declarations import unlike_values
 from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.analysis.selection import SELECTED
 
 
 @dataclass(frozen=True)
@@ -19,16 +21,20 @@ class Prediction:
 
 
 def predict(results: Results, wanted: list[str] | None, step: str) -> Prediction:
-    metrics = [name for name in results.metrics(wanted) if name not in ("accuracy", "regret", "worst_accuracy")]
+    metrics = [name for name in results.metrics(wanted) if name != "accuracy" and name not in SELECTED]
     if not metrics:
         raise UserError("These runs have no measures or bounds to correlate. Add them with `dbsharp measure`.")
     # Such a bound exceeds the error that it was computed from by construction.
     peeking = set(results.bounds.loc[results.bounds["reads"] == "target_labels", "bound"])
-    ranked = [
-        name for name in metrics if name not in peeking and not name.startswith(("top_class_share", "agreement_r2"))
-    ]
+    # A measure of the target may have read its labels too, and is ranked only on request.
+    peeking |= {name for name in results.measures if results.quantity(name).split == "target"} - set(wanted or ())
+    ranked = [name for name in metrics if name not in peeking and results.quantity(name).role != "check"]
     runs = one_per_run(results.checkpoints, step)
-    coverage = bound_coverage(runs[runs["flag"] == ""], results.bounds[results.bounds["bound"].isin(metrics)])
+    sound, bounds = runs[runs["flag"] == ""], results.bounds[results.bounds["bound"].isin(metrics)]
+    for _, own in sound.groupby("dataset", sort=False):
+        mixed = [name for name in bounds["bound"].unique() if unlike_values(own, name)]
+        bounds = bounds[~(bounds["bound"].isin(mixed) & bounds["run"].isin(own["run"]))] if mixed else bounds
+    coverage = bound_coverage(sound, bounds)
     return Prediction(correlations(runs, ranked), coverage, flag_warnings(runs), step)
 
 

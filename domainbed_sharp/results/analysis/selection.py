@@ -9,6 +9,7 @@ import pandas as pd
 from domainbed_sharp.errors import UserError, unknown
 
 GROUP = ["dataset", "algorithm", "test_env", "trial_seed"]
+SELECTED = ("regret", "worst_accuracy")  # the columns that `select` adds
 _READ = [*GROUP, "hparams_seed", "step", "last", "n_envs", "n_test_envs", "source_env", "other_env", "other_accuracy"]
 _READ += ["members", "accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "relative_flatness"]
 

@@ -42,7 +42,7 @@ def draw(kind: str, results: Results, options: Options) -> Figure:
     frame = _chosen(results, options)
     metrics = results.metrics(options.metrics, DEFAULT_METRICS.get(kind, results.bound_names))
     if not options.metrics:
-        metrics = [metric for metric in metrics if frame[metric].notna().any()]
+        metrics = [name for name in metrics if frame[name].notna().any()]
     if not metrics:
         raise UserError(f"These runs have nothing that `plot {kind}` shows. `dbsharp measure` adds it.")
     figure = _LAYOUTS[kind](frame, metrics, options)
@@ -55,7 +55,9 @@ def warnings_of(kind: str, results: Results, options: Options) -> list[WarningRe
     """About what the figure leaves out."""
     frame = _chosen(results, options)
     if kind == "forest":
-        return comparisons(frame, options.baseline, options.selection, ["accuracy"])[1]
+        return comparisons(
+            frame, options.baseline, options.selection, results.metrics(options.metrics, DEFAULT_METRICS[kind])
+        )[1]
     return [] if kind == "curves" else flag_warnings(one_per_run(frame, options.step))
 
 

@@ -12,13 +12,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.results.analysis.comparison import comparisons
 from domainbed_sharp.results.analysis.correlation import one_per_run
+from domainbed_sharp.results.analysis.declarations import quantity_of
 from domainbed_sharp.results.analysis.selection import select, trained
 from domainbed_sharp.results.figures import plotting
 from domainbed_sharp.results.figures.plotting import literal, log_axis, styled
 from domainbed_sharp.results.grouping.labels import chosen_labels
-from domainbed_sharp.results.reading.metrics import about
 
 __all__ = ["bounds", "curves", "forest", "hparam", "scatter"]
 Names = Sequence[str] | None
@@ -36,16 +37,17 @@ def curves(
 ) -> Axes:
     """A metric over training, for the runs that `selection` chooses: the mean and its standard error over trials."""
     ax, handles = _axes(frame, ax, metric), {}
+    quantity = quantity_of(frame, metric)
     keys = ["run", "test_env"]
     chosen = frame[[*keys, "algorithm", "trial_seed", "step", metric]].merge(select(frame, selection)[keys], on=keys)
     for label, own, look in _series(frame, chosen, metric, algorithms):
         # Only the steps that all its runs have, or the curve would jump where one drops out.
         by_run = own.pivot_table(metric, ["trial_seed", "test_env"], "step").dropna(axis=1)
-        trials = _scaled(by_run, metric).groupby("trial_seed").mean()
+        trials = _scaled(by_run, quantity).groupby("trial_seed").mean()
         mean, error = trials.mean(), trials.std(ddof=0) / np.sqrt(len(trials))
         (handles[label],) = ax.plot(mean, markevery=max(1, len(mean) // 6), **look)
         ax.fill_between(mean.index, mean - error, mean + error, color=look["color"], alpha=0.15, linewidth=0)
-    _label(ax.yaxis, metric, chosen.loc[chosen["step"] > 0, metric])  # an untrained model is flat by far
+    _label(ax.yaxis, metric, quantity, chosen.loc[chosen["step"] > 0, metric])  # an untrained model is flat by far
     ax.set_xlabel("step")
     return _finished(ax, handles, metric)
 
@@ -65,6 +67,7 @@ def hparam(
     Where values repeat, a line joins their means. An algorithm without that hyper-parameter is a level line.
     """
     ax, handles, column = _axes(frame, ax, metric), {}, f"hparam_{name}"
+    quantity = quantity_of(frame, metric)
     if column not in frame:
         raise UserError(unknown("hyper-parameter", name, [c.removeprefix("hparam_") for c in frame if "hparam_" in c]))
     runs = trained(_sound_runs(frame, step))
@@ -75,17 +78,17 @@ def hparam(
     )
     for label, own, look in _series(frame, runs, metric, algorithms, by="family"):
         if own["x"].isna().all():
-            level = _scaled(own[metric].mean(), metric)
+            level = _scaled(own[metric].mean(), quantity)
             handles[label] = ax.axhline(level, color=look["color"], linestyle=look["linestyle"], linewidth=0.8)
             continue
-        points = _over_targets(own.dropna(subset="x"), metric)
+        points = _scaled(_over_targets(own.dropna(subset="x"), metric), quantity)
         means = points.groupby("x").mean()
         joined = len(means) < len(points) * 0.7 or own["hparams_seed"].nunique() == 1
         dots = _dots(look, markersize=2, alpha=0.4) if joined else _dots(look)
         (handles[label],) = ax.plot(points.index.get_level_values("x"), points, **dots)
         if joined:
             (handles[label],) = ax.plot(means, **look)
-    _label(ax.yaxis, metric, runs[metric])
+    _label(ax.yaxis, metric, quantity, runs[metric])
     _value_axis(ax, runs["x"].dropna(), names)
     ax.set_xlabel(literal(name))
     return _finished(ax, handles, metric)
@@ -94,7 +97,7 @@ def hparam(
 def _over_targets(runs: pd.DataFrame, metric: str) -> pd.Series:
     """A draw that lacks a target would average over easier or harder ones than the rest, and is left out."""
     wide = runs.pivot_table(metric, ["x", "algorithm", "trial_seed", "hparams_seed"], "test_env")
-    return _scaled((wide.dropna() if len(wide.dropna()) else wide).mean(axis=1), metric)
+    return (wide.dropna() if len(wide.dropna()) else wide).mean(axis=1)
 
 
 def _value_axis(ax: Axes, values: pd.Series, names: list[str]) -> None:
@@ -119,12 +122,13 @@ def scatter(
 ) -> Axes:
     """Sharpness against target accuracy, a point for each run. With several targets, each one's mean is subtracted."""
     ax, handles, runs = _axes(frame, ax, metric), {}, _sound_runs(frame, step)
+    quantity = quantity_of(frame, metric)
     whole, runs = runs[metric], runs if test_env is None else runs[runs["test_env_name"] == test_env]
     several = runs["test_env"].nunique() > 1
     runs = runs.assign(y=100 * (runs["accuracy"] - several * runs.groupby("test_env")["accuracy"].transform("mean")))
     for label, own, look in _series(frame, runs, metric, algorithms, by=_points_by(frame)):
-        (handles[label],) = ax.plot(_scaled(own[metric], metric), own["y"], **_dots(look))
-    _label(ax.xaxis, metric, whole)
+        (handles[label],) = ax.plot(_scaled(own[metric], quantity), own["y"], **_dots(look))
+    _label(ax.xaxis, metric, quantity, whole)
     ax.set_ylabel("accuracy minus the target's mean (points)" if several else "target accuracy (%)")
     return _finished(ax, handles, metric)
 
@@ -165,17 +169,20 @@ def forest(
 ) -> Axes:
     """Each algorithm minus the baseline, with the 95% interval over trials that `compare` gives."""
     ax, every = _axes(frame, ax, None), _looks(frame)
+    quantity = quantity_of(frame, metric)
     pairs = comparisons(frame, baseline, selection, [metric])[0].set_index("algorithm")
     labels = [label for label in chosen_labels(frame, algorithms) if label in pairs.index]
     ax.axvline(0, color=GREY, linewidth=0.8)
     for row, label in enumerate(labels):
-        mean, low, high = _scaled(pairs.loc[label, ["difference", "low", "high"]], metric)
+        mean, low, high = _scaled(pairs.loc[label, ["difference", "low", "high"]], quantity)
         ax.plot([low, high], [row, row], color=every[label]["color"])
         ax.plot(mean, row, **every[label])
     ax.set_yticks(range(len(labels)), [textwrap.fill(literal(label), 22) for label in labels])
     ax.set_ylim(len(labels) - 0.5, -0.5)
-    points = " (points)" * about(metric).percent
-    ax.set_xlabel(textwrap.fill(f"Δ {literal(_title(metric))} from {literal(baseline)}{points}", 48))
+    difference = f"Δ {_title(metric, quantity)} from {baseline}"
+    ax.set_xlabel(
+        textwrap.fill(literal(f"{difference} (points)" if quantity.percent else quantity.with_unit(difference)), 48)
+    )
     return ax
 
 
@@ -217,18 +224,19 @@ def _dots(look: dict[str, Any], **changes: Any) -> dict[str, Any]:
     return dots | {"markersize": dots["markersize"] * {"*": 1.6, "X": 1.2, "P": 1.2, "D": 0.85}.get(dots["marker"], 1)}
 
 
-def _scaled(values: Any, metric: str) -> Any:
-    return 100 * values if about(metric).percent else values
+def _scaled(values: Any, quantity: Quantity) -> Any:
+    return 100 * values if quantity.percent else values
 
 
-def _title(metric: str) -> str:
-    title = about(metric).title
-    return "target accuracy" if metric == "accuracy" else title[0].lower() + title[1:] if title != metric else metric
+def _title(metric: str, quantity: Quantity) -> str:
+    title = quantity.title[:1].lower() + quantity.title[1:] if quantity.title[1:2].islower() else quantity.title
+    title = title or metric
+    return title if quantity.split == "neither" else f"{quantity.split} {title}"
 
 
-def _label(axis: Any, metric: str, values: pd.Series) -> None:
-    axis.set_label_text(literal(_title(metric)) + " (%)" * about(metric).percent)
-    if not about(metric).percent and values.max() > 10 * values.min():
+def _label(axis: Any, metric: str, quantity: Quantity, values: pd.Series) -> None:
+    axis.set_label_text(literal(quantity.with_unit(_title(metric, quantity))))
+    if not quantity.percent and values.max() > 10 * values.min():
         log_axis(axis, values)
 
 

@@ -1,7 +1,6 @@
 """What a run really did, as facts that all the runs of one row must agree on.
 
-A run states a fact only where its records show it, so a run of plain DomainBed, which has no fingerprint of its
-data, can share a row with one that has. A fact's key begins with the name that a label gives it. For a
+A run states a fact only where its records show it. A fact's key begins with the name that a label gives it. For a
 hyper-parameter the rest of the key says what is known of it:
 
 - "default": its value in draw 0.
@@ -10,9 +9,7 @@ hyper-parameter the rest of the key says what is known of it:
 - a draw and a trial: the value that was drawn there.
 """
 
-import json
 from collections import defaultdict
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,30 +17,11 @@ import numpy as np
 from domainbed_sharp.records.execution import SEEDED_BY_WORKER
 from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.job import TRAIN_DEFAULTS
+from domainbed_sharp.results.grouping.comparability import Facts, text
 from domainbed_sharp.results.reading.run_data import RunData, is_index
 
-Facts = dict[tuple, str]
 SEARCHED = "searched"
 UNSET = "null"
-
-
-def text(value: Any) -> str:
-    """JSON that is equal for equal values, also for 0 and 0.0."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(k)}: {text(v)}" for k, v in sorted(value.items()) if v is not None) + "}"
-    if isinstance(value, (list, tuple)):
-        return "[" + ", ".join(map(text, value)) + "]"
-    return _scalar_text(value)
-
-
-@lru_cache(maxsize=2**16, typed=True)
-def _scalar_text(value: Any) -> str:
-    if value in ("True", "true"):  # as published commands spell a switch
-        value = True
-    if isinstance(value, float):
-        # A drawn value differs in its last digit between machines.
-        value = int(value) if value.is_integer() else float(f"{value:.13g}")
-    return json.dumps(value)
 
 
 class AlgorithmSettings:
@@ -53,6 +31,8 @@ class AlgorithmSettings:
         self.typed = sorted({name for run in runs for name in run.typed})
         self._flags = sorted({name for run in runs for name in run.args})
         self._revised = sorted({name for run in runs for name in run.description.revisions})
+        # A fork may stop early, so the dataset's own number of steps is taken to be that of the longest run.
+        self._steps = max((_length(run) for run in runs if run.args["steps"] is None), default=0) or None
         told = [run for run in runs if run.description.search is not None]
         self._searched = {name for run in told for name in run.description.search or ()}
         self._fixed = {name for run in told for name in run.hparams if name not in run.typed} - self._searched
@@ -82,7 +62,9 @@ class AlgorithmSettings:
                 found[key, "fixed"], found[key, _draw(run)] = SEARCHED, value
                 if search:
                     found[key, "range"] = search[name]
-        return found | _schedule(run) | {(name,): text(value) for name, value in self._settings(run).items()}
+        return (
+            found | _schedule(run, self._steps) | {(name,): text(value) for name, value in self._settings(run).items()}
+        )
 
     def _settings(self, run: RunData) -> dict[str, Any]:
         description, execution = run.description, run.description.executed
@@ -105,15 +87,22 @@ def _draw(run: RunData) -> tuple[int, int]:
     return run.slot.hparams_seed, run.slot.trial_seed if run.slot.hparams_seed else 0
 
 
-def _schedule(run: RunData) -> Facts:
+def _length(run: RunData) -> int:
+    progress = run.description.progress
+    return progress.steps if progress else int(run.steps[-1]) + 1 if run.finished else 0
+
+
+def _schedule(run: RunData, usual_steps: int | None) -> Facts:
     """The steps and the checkpoint frequency, also where they were left to the dataset."""
     steps, every = run.args["steps"], run.args["checkpoint_freq"]
     if steps is None and run.description.progress:
         steps = run.description.progress.steps
     elif steps is None and run.finished:
-        steps = int(run.steps[-1]) + 1
+        steps = usual_steps
     if every is None and len(run.steps) > 1:
-        every = int(np.gcd.reduce(run.steps[:-1])) or int(run.steps[-1])
+        # The last record of a run that stopped early may lie anywhere.
+        stopped = run.finished and is_index(steps) and run.steps[-1] < steps - 1
+        every = int(np.gcd.reduce(run.steps[:-1])) or (None if stopped else int(run.steps[-1]))
     found: Facts = {("steps",): text(steps)} if steps is not None else {}
     only_ends = is_index(steps) and is_index(every) and every >= steps - 1
     if every is not None:
@@ -121,7 +110,3 @@ def _schedule(run: RunData) -> Facts:
         found["checkpoint_freq", text(steps)] = text(only_ends)
         found |= {} if only_ends else {("checkpoint_freq",): text(every)}
     return found
-
-
-def agree(these: Facts, those: Facts) -> bool:
-    return all(those.get(key, value) == value for key, value in these.items())

@@ -10,7 +10,8 @@ from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.search import GRID_SEARCH
 from domainbed_sharp.records.warnings import Place
-from domainbed_sharp.results.grouping.facts import SEARCHED, UNSET, text
+from domainbed_sharp.results.grouping.comparability import differences, text
+from domainbed_sharp.results.grouping.facts import SEARCHED, UNSET
 from domainbed_sharp.results.grouping.rows import TableRow
 from domainbed_sharp.results.reading.domainbed_names import algorithm_rank, dataset_rank
 from domainbed_sharp.results.reading.run_data import RunData
@@ -87,11 +88,8 @@ def _data_fact(row: TableRow, name: str) -> str | None:
 
 
 def _varying(rows: list[TableRow]) -> list[str]:
-    values: dict[tuple, set[str]] = defaultdict(set)
-    for row in rows if len(rows) > 1 else ():
-        for key, value in row.facts.items():
-            values[key].add(value)
-    return sorted({key[0] for key, found in values.items() if len(found) > 1 or key == ("seed",)} - set(DATA))
+    seeded = {"seed" for row in rows if ("seed",) in row.facts and len(rows) > 1}
+    return sorted({each.key[0] for each in differences(row.facts for row in rows)} - set(DATA) | seeded)
 
 
 def _worth_comparing(rows: list[TableRow], named: list[str]) -> list[str]:
@@ -202,12 +200,3 @@ def chosen_labels(frame: Any, wanted: Iterable[str] | None) -> list[str]:
     for name in set(wanted or ()) - found.keys():
         raise UserError(unknown("row", name, found))
     return list(dict.fromkeys(label for name in wanted or rows["algorithm"] for label in found[name]))
-
-
-def differences(these: Row, those: Row) -> list[str]:
-    """The settings that two rows both have, with other values."""
-    return [
-        f"{name.removeprefix('hparams.')} ({text(value)} and {text(those[name])})"
-        for name, value in these.items()
-        if name in those and text(value) != text(those[name]) and (name != "data_path" or 0 not in (value, those[name]))
-    ]

@@ -6,7 +6,8 @@ from os.path import dirname
 
 from domainbed_sharp.records.job import seed_hash
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.grouping.facts import AlgorithmSettings, Facts, agree, text
+from domainbed_sharp.results.grouping.comparability import Facts, agree, text
+from domainbed_sharp.results.grouping.facts import AlgorithmSettings
 from domainbed_sharp.results.reading.run_data import RunData
 
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from os.path import basename, dirname, join
 
 from domainbed_sharp.records.warnings import Place, WarningRecord, listed
-from domainbed_sharp.results.grouping.facts import text
-from domainbed_sharp.results.grouping.labels import LabelledRow, differences
-from domainbed_sharp.results.grouping.pools import pools
+from domainbed_sharp.results.grouping.combinations import outdated_combinations
+from domainbed_sharp.results.grouping.comparability import text
+from domainbed_sharp.results.grouping.labels import LabelledRow
+from domainbed_sharp.results.grouping.unlike import unlike_runs
 from domainbed_sharp.results.reading.run_data import Absent, RunData
 
 RELAUNCH = (
@@ -33,12 +33,10 @@ def row_warnings(rows: list[LabelledRow], absent: list[Absent]) -> Iterator[Warn
         yield replace(_absence(lost), cells=cells)
     for each in rows:
         yield from _holes(each, explained)
-        yield from _mixtures(each)
         for run in each.row.runs:
             yield from (replace(w, cells=each.cells(run.slot.test_envs), runs=(run.path,)) for w in _own(each, run))
-    yield from _outgrown(rows)
-    for dataset in dict.fromkeys(each.row.dataset for each in rows):
-        yield from _unlike_rows([each for each in rows if each.row.dataset == dataset])
+    yield from outdated_combinations(rows)
+    yield from unlike_runs(rows)
 
 
 def _absence(run: Absent) -> WarningRecord:
@@ -53,6 +51,7 @@ def _absence(run: Absent) -> WarningRecord:
 
 def _own(each: LabelledRow, run: RunData) -> Iterator[WarningRecord]:
     yield from run.description.warnings
+    yield from run.warnings
     if not run.finished:
         yield WarningRecord("unfinished", "Unfinished runs are counted, up to their last record.", RELAUNCH)
     elif run.description.error:
@@ -88,74 +87,10 @@ def _holes(each: LabelledRow, explained: set[tuple]) -> Iterator[WarningRecord]:
         yield WarningRecord("not_reported", cause, "Add those runs.", each.cells(), tuple(idle))
 
 
-def _outgrown(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
-    """Ensembles and soups that lack some of their pool's runs."""
-    made = [(each, run, run.description.combined) for each in rows for run in each.row.runs if run.description.combined]
-    draws: dict[tuple, set[str]] = defaultdict(set)
-    peers: dict[str, set[str]] = {}
-    for index, (_, pool) in enumerate(pools(rows) if made else ()):
-        for run in (run for each in pool for run in each.row.runs):
-            peers[run.path] = draws[index, dirname(run.path), run.slot.trial_seed, run.slot.test_envs]
-            peers[run.path].add(basename(run.path))
-    for each, run, combined in made:
-        members = {member.run for member in combined.members}
-        if any(peers.get(join(dirname(run.path), name), members) - members for name in members):
-            cause = "The sweep has gained runs since these ensembles or soups were made, or --algorithms left some out."
-            yield WarningRecord("members", cause, "Run `dbsharp combine` again.", each.cells(run.slot.test_envs))
-
-
-def _mixtures(each: LabelledRow) -> Iterator[WarningRecord]:
-    """Differences that do not split a row."""
-    ours = [run.description for run in each.row.runs if run.description.job]
-    codes, commits = {d.code for d in ours}, {d.domainbed_commit for d in ours}
-    # Release 0.1.0 recorded only the commit.
-    edited = len(codes - {None}) > 1 or (None in codes and len(commits - {None}) > 1)
-    if edited:
-        cause = "The runs of one row were trained with different code: the checkout was edited between them."
-        yield WarningRecord("code", cause, "If the edit changes what they compute, train them again.", each.cells())
-    devices = {d.execution.device for d in ours if d.execution} - {None}
-    if len(devices) > 1:
-        cause = f"The runs of one row were trained on different devices ({' and '.join(sorted(map(str, devices)))})."
-        yield WarningRecord("device", cause, "That changes their rounding, which acts like another seed.", each.cells())
-    names = {frozenset(run.hparams) for run in each.row.runs if run.hparams.keys() > run.typed.keys()}
-    if len(names) > 1 and not edited and not each.row.runs[0].description.combined:
-        partial = sorted(
-            frozenset.union(*names) - frozenset.intersection(*names) - {n for r in each.row.runs for n in r.typed}
-        )
-        cause = f"Only some runs of one row have the hyper-parameters {listed(partial)}, so their code differed."
-        mend = "If the edit changes what they compute, train them again."
-        yield from [WarningRecord("code", cause, mend, each.cells())] * bool(partial)
-
-
-def _unlike_rows(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
-    """Settings in which the algorithms of a dataset differ, though no label says so."""
-    first: dict[str, LabelledRow] = {}
+def uneven_lengths(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
+    """Notes, and no warnings, since stopping early is a fork's own choice."""
     for each in rows:
-        for name, value in each.settings.items():
-            if name == "data" and first.setdefault(name, each).settings[name] != value:
-                yield _other_data(first[name], each)
-            elif name not in each.named and name not in ("data", "source"):
-                other = first.setdefault(name, each)
-                if other.row.algorithm != each.row.algorithm:
-                    yield from unlike_settings(
-                        other.cells() + each.cells(), {name: other.settings[name]}, {name: value}
-                    )
-
-
-def unlike_settings(cells: tuple[Place, ...], these: dict, those: dict) -> list[WarningRecord]:
-    pair = f"{cells[0].algorithm} and {cells[1].algorithm}"
-    mend = "A difference between them may come from that and not from the algorithm."
-    return [
-        WarningRecord("settings", f"{pair} also differ in {found}.", mend, cells) for found in differences(these, those)
-    ]
-
-
-def _other_data(one: LabelledRow, other: LabelledRow) -> WarningRecord:
-    a, b = (next(r.description for r in each.row.runs if r.description.data) for each in (one, other))
-    change = "examples"
-    if a.classes != b.classes:
-        change = f"classes (only one has {listed(sorted({*a.classes} ^ {*b.classes}) or ['this order'])})"
-    cause = f"The runs on {one.row.dataset} were trained on data that differs in its {change}."
-    return WarningRecord(
-        "data", cause, "They get rows of their own, and are not compared.", one.cells() + other.cells()
-    )
+        ends = {int(run.steps[-1]) + 1 for run in each.row.runs if run.finished}
+        if len(ends) > 1 and not each.row.runs[0].description.combined:
+            cause = f"On {each.row.dataset}, the runs of {each.label} took from {min(ends)} to {max(ends)} steps."
+            yield WarningRecord("lengths", cause, cells=each.cells())

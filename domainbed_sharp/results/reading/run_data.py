@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -12,8 +12,11 @@ from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.job import parse_hparams
+from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.records.schema import Index, fitting
+from domainbed_sharp.records.warnings import WarningRecord
 
+T = TypeVar("T")
 MAX_ENVIRONMENTS = 10_000
 TERMS = ("source_loss", "sample_loss", "shift", "robustness", "concentration")
 Environment = Annotated[int, msgspec.Meta(ge=0, lt=MAX_ENVIRONMENTS)]
@@ -49,10 +52,8 @@ class BoundValue(NamedTuple):
     status: str
     reads: str
     reason: str
-    settings: str  # equal where two values can be averaged
     terms: tuple[float, ...]  # of TERMS
     flag: str = ""  # why its assumption is in doubt
-    version: int = 1
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,10 @@ class Measured:
     names: tuple[str, ...]
     values: NDArray  # steps × names
     reasons: dict[int, str]  # why a measure is null, by the step's index
-    samples: dict[str, int | None]  # by measure, the examples of an environment that it saw, if not all
+    samples: dict[str, int | None]  # by measure, the examples of an environment that it saw, if it takes a sample
     bounds: tuple[BoundValue, ...]
     on_targets: dict[str, NDArray] = field(default_factory=dict)  # steps × test environments
+    quantities: dict[str, Quantity] = field(default_factory=dict)  # of its measures and bounds
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class RunData:
     seconds: float  # that its steps took, without the evaluations
     logged: dict[str, NDArray]
     measured: Measured
+    diverged: NDArray  # for each step
+    warnings: tuple[WarningRecord, ...]  # on this run alone, apart from those in its description
 
 
 @dataclass(frozen=True)
@@ -120,3 +124,11 @@ def numbers(values: list[Any]) -> NDArray:
         known = [value if is_number(value) else None for value in values]
     array = np.array(known, dtype=float)
     return np.where(np.isinf(array), np.nan, array)
+
+
+_shared: dict[bytes, Any] = {}
+
+
+def shared(table: T) -> T:
+    """One object for all equal tables, since thousands of runs declare the same things."""
+    return _shared.setdefault(msgspec.json.encode(table), table)

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
 import numpy as np
@@ -18,10 +18,12 @@ from domainbed_sharp.records.schema import FORMAT, NewerFormat
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.reading.domainbed_names import ENVIRONMENTS
 from domainbed_sharp.results.reading.measured import NOTHING, read_measured
-from domainbed_sharp.results.reading.run_data import Absent, RunData, Slot, is_index, numbers, typed_hparams
+from domainbed_sharp.results.reading.run_data import Absent, RunData, Slot, is_index, numbers, shared, typed_hparams
+from domainbed_sharp.results.reading.run_warnings import diverged_steps, run_warnings
 
 _NOT_SETTINGS = (*Slot.__struct_fields__, *PLACE_ARGS, "seed", "hparams")
 _ACCURACY = re.compile(r"(fd_)?env\d+_\w+_acc")
+_HELD_OUT = re.compile(r"env(\d{1,4})_out_acc")
 
 
 @dataclass
@@ -130,6 +132,9 @@ def _run(
     n_validated = next(env for env in count() if not any(f"env{env}_out_acc" in record for record in records))
     targets = list(slot.test_envs)
     sources = [env for env in range(n_validated) if env not in targets]
+    if not sources:  # where DomainBed would validate on nothing
+        found = {int(match[1]) for record in records for key in record if (match := _HELD_OUT.fullmatch(key))}
+        sources = sorted(found - {*targets})
     if not sources:
         warn(f"{folder.results}: left out {len(records)} records, where a source environment is missing.")
         return None
@@ -154,9 +159,11 @@ def _run(
 
     kept = [by_step[step] for step in steps]
     target_in, target_out, held_out = np.split(table[kept], [len(targets), 2 * len(targets)], axis=1)
-    n_envs = max(n_validated, targets[-1] + 1)
+    n_envs = max(n_validated, targets[-1] + 1, sources[-1] + 1)
     names = description.environments or ENVIRONMENTS.get(slot.dataset, ())
     first, typed = records[kept[0]].get("hparams"), typed_hparams(args)
+    measured = read_measured(folder, description, steps, targets, sources, held_out, warn) if alone else NOTHING
+    diverged = diverged_steps([records[index] for index in kept], measured, held_out)
     return RunData(
         path=str(folder.path),
         slot=slot,
@@ -164,7 +171,7 @@ def _run(
         args={name: value for name, value in args.items() if name not in _NOT_SETTINGS},
         typed=typed,
         hparams=typed | (first if isinstance(first, dict) else {}),
-        description=description,
+        description=replace(description, quantities={}, inputs=shared(description.inputs)),
         environments=tuple(names if len(names) == n_envs else map(str, range(n_envs))),
         finished=finished,
         steps=np.array(steps),
@@ -173,7 +180,9 @@ def _run(
         validation=np.ascontiguousarray(held_out).mean(1),
         seconds=float(numbers([records[index].get("step_time") for index in kept]) @ np.diff(steps, prepend=-1)),
         logged=_logged([records[index] for index in kept]) if with_logged else {},
-        measured=read_measured(folder, description, steps, targets, sources, held_out, warn) if alone else NOTHING,
+        measured=measured,
+        diverged=diverged,
+        warnings=tuple(run_warnings(folder, description, measured, diverged)),
     )
 
 
@@ -181,3 +190,8 @@ def _logged(records: list[Row]) -> dict[str, np.ndarray]:
     names = (name for name in dict.fromkeys(chain(*records)) if name != "step" and not _ACCURACY.fullmatch(name))
     columns = {name: numbers([record.get(name) for record in records]) for name in names}
     return {name: column for name, column in columns.items() if not np.isnan(column).all()}
+
+
+def warnings_of(folder: RunFolder) -> list[WarningRecord]:
+    """What the tables will say of this run alone, besides what it has said itself."""
+    return [replace(each, runs=(run.path,)) for run in read_folder(folder).runs for each in run.warnings]

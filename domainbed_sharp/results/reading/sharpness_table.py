@@ -75,6 +75,10 @@ class SharpnessTable:
     def sample(self, name: str) -> int | None:
         return int(np.nan_to_num(self._grids[f"{name}_n"]).max()) if f"{name}_n" in self._grids else None
 
+    def is_whole(self, name: str) -> bool:
+        """Whether the measure's sample held every example."""
+        return not (self._grids[f"{name}_n"] < self._sizes).any()
+
     def reasons(self, sources: list[int]) -> tuple[dict[int, str], NDArray]:
         """By the step's index, why a measure of a source is null; and whether the model had diverged."""
         found, diverged = dict[int, str](), np.zeros(len(self._sizes))

@@ -23,10 +23,11 @@ _CONCERNS = {
         "Some runs are absent, so the cells had unequal choice": "failed unfinished missing damaged format members",
         "The algorithms differ in more than their method": "unequal_draws settings data hparams",
         "Not all runs were trained with the same code or device": "code device",
-        "Some models have learnt next to nothing, which makes them look flat": "near_chance collapsed diverged",
+        "Some results are out of date": "outdated",
+        "Some models have learnt next to nothing, which can make them look flat": "near_chance collapsed diverged",
         "SWAD averaged less than it should": "no_valley",
         "Half precision has blurred a step rule": "bf16_perturbation",
-        "Some measures or bounds are absent, or were computed differently": "not_measured bound_settings",
+        "Some values are absent, noisy or not comparable": "not_measured bound_settings measure_settings few_samples",
     }.items()
     for kind in kinds.split()
 }
@@ -52,6 +53,8 @@ def findings(
 
 def _best(results: Results, dataset: str, selection: str, pairs: pd.DataFrame | None) -> Iterator[str]:
     chosen = results.selected(selection).query("dataset == @dataset")
+    outdated = {cell.algorithm for each in results.warnings if each.kind == "outdated" for cell in each.cells}
+    chosen = chosen[~(chosen["algorithm"].isin(outdated) & (chosen["members"] > 0))]
     # On the targets that every algorithm has, or an easy target would make a winner.
     means = chosen.pivot_table("accuracy", "algorithm", "test_env", sort=False).dropna(axis=1)
     if means.empty:

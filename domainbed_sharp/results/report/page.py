@@ -25,7 +25,7 @@ from domainbed_sharp.results.analysis.selection import RULES, trained
 from domainbed_sharp.results.figures import details, layouts, plotting
 from domainbed_sharp.results.figures.layouts import Options
 from domainbed_sharp.results.report import findings
-from domainbed_sharp.results.tables.collected import DEFAULT_METRICS, result_tables
+from domainbed_sharp.results.tables.collected import result_tables
 from domainbed_sharp.results.tables.comparison import comparison_tables
 from domainbed_sharp.results.tables.document import Document
 from domainbed_sharp.results.tables.prediction import prediction_tables
@@ -46,7 +46,7 @@ def write_report(
     results: Results, output: Path, baseline: str | None = None, selection: str = "iid", figures_dir: Path | None = None
 ) -> list[WarningRecord]:
     """Without a `baseline` it is ERM, and the comparison is left out where there is nothing to compare."""
-    metrics = results.metrics(None, DEFAULT_METRICS)
+    metrics = results.metrics(None, results.main_metrics)
     pairs, found = None, list[WarningRecord]()
     try:
         shown = results.metrics(None, comparison.DEFAULT_METRICS)
@@ -59,8 +59,8 @@ def write_report(
 
     rules = {rule: result_tables(results, summaries_of(results, [rule], metrics), warnings) for rule in RULES}
     compared = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."])
-    compared = compared if pairs is None else comparison_tables(pairs, selection, warnings)
-    predicted = prediction_tables(prediction, [], warnings) if prediction else Document()
+    compared = compared if pairs is None else comparison_tables(results, pairs, selection, warnings)
+    predicted = prediction_tables(results, prediction, [], warnings) if prediction else Document()
 
     images = []
     for index, (dataset, kind, caption, figure) in enumerate(

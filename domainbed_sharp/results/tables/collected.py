@@ -5,18 +5,15 @@ from string import ascii_lowercase
 
 import pandas as pd
 
-from domainbed_sharp.records.warnings import Place, WarningRecord, listed
+from domainbed_sharp.records.quantities import CLEAN
+from domainbed_sharp.records.warnings import Place, WarningRecord
 from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.selection import RULES, single, trained
 from domainbed_sharp.results.grouping.labels import AVERAGE
-from domainbed_sharp.results.reading.metrics import about
+from domainbed_sharp.results.tables.captions import meanings
 from domainbed_sharp.results.tables.document import Document, Section, Table, number
 from domainbed_sharp.results.tables.summary import Cell, Rows, View, across_datasets
 
-DEFAULT_METRICS = (
-    *("accuracy", "regret", "relative_flatness", "kappa"),
-    *("binomial", "robust_tight", "robust", "disagreement"),
-)
 MARKS = {
     "!": "vacuous: at or above 100% error, and shown as it is.",
     "*": "conditional: holds under an assumption that cannot be checked, named in bounds.jsonl.",
@@ -26,7 +23,7 @@ MARKS = {
 
 
 def result_tables(results: Results, summaries: dict[View, Rows], warnings: list[WarningRecord]) -> Document:
-    document = Document(warnings=warnings)
+    document = Document(warnings=warnings, remarks=results.notes_under(dict.fromkeys(view.rule for view in summaries)))
     builder = _Builder(results, document)
     skipped = []
     for (rule, trial), rows in summaries.items():
@@ -53,7 +50,7 @@ class _Builder:
     """Formats cells, and remembers which marks and reasons the footer must explain."""
 
     def __init__(self, results: Results, document: Document) -> None:
-        self._document = document
+        self._results, self._document = results, document
         self._bounds = set(results.bound_names)
         self._reasons: dict[str, str] = {}
         self._marks: set[str] = set()
@@ -65,9 +62,9 @@ class _Builder:
         sections: list[Section] = []
         for metric in dict.fromkeys(key[2] for key in rows):
             own = {key[1]: cells for key, cells in rows.items() if key[2] == metric}
-            percent = about(metric).percent or metric in self._bounds
+            percent = self._results.quantity(metric).percent
             status = sorted({status for cells in own.values() for cell in cells for status in cell.status})
-            heading = f"{metric} (%)" if percent else metric
+            heading = self._results.quantity(metric).with_unit(metric)
             if metric in self._bounds:
                 heading = f"{metric} (target error in %{'; ' if status else ''}{' or '.join(status)})"
             # A mark that every cell of the metric would carry stands once, in the heading.
@@ -117,28 +114,20 @@ def spread(mean: float, stderr: float, percent: bool) -> str:
 
 
 def _method_notes(results: Results, summaries: dict[View, Rows]) -> list[str]:
-    metrics = {key[2] for rows in summaries.values() for key in rows}
+    shown = dict.fromkeys(key[2] for rows in summaries.values() for key in rows)
+    metrics = set(shown)
     notes = [
         "Cells are means over n trials. ± is DomainBed's standard error, the population standard deviation over "
         "the square root of n; one trial has none. Accuracy is that of the test environment's in-split."
     ]
-    for rule in dict.fromkeys(view.rule for view in summaries) if results.checkpoints["_averaged_from"].any() else ():
-        chosen = results.selected(rule)
-        if len(early := chosen[chosen["step"] < chosen["_averaged_from"]]):
-            notes.append(
-                f"For {listed(early['algorithm'].unique())}, `{rule}` chose a checkpoint from before the averaging "
-                f"began in {len(early)} trials of a target. `last` and `oracle` always take the final average."
-            )
-    if "regret" in metrics:
-        notes.append("Regret is the best target accuracy of any checkpoint in the trial, minus the selected one's.")
-    notes += [f"{name} is {about(name).meaning}." for name in sorted(metrics) if about(name).meaning]
-    if metrics & {"atc", "agreement"}:
+    notes += meanings(results, shown)
+    if any("estimate" in cell.status for rows in summaries.values() for cells in rows.values() for cell in cells):
         notes.append("An estimate is a guess at the error, not a bound, and is often too low.")
     if metrics & set(results.measures):
-        notes.append("Measures are those of the pooled source in-splits, at the selected step.")
+        notes.append("Measures are those of the in-splits, at the selected step.")
     for name in (name for name, sizes in results.measures.items() if sizes and name in metrics):
         notes.append(f"{name} is taken on a sample of {span(results.measures[name])} examples of each environment.")
-    if any(metric.endswith("_clean") for metric in metrics):
+    if any(metric.endswith(CLEAN) for metric in metrics):
         notes.append("NAME_clean was measured without augmentation.")
     if metrics & set(results.bound_names):
         notes.append("Only a certificate is a guarantee, and only for a single run. A diagnostic proves nothing.")
@@ -152,7 +141,6 @@ def _run_notes(results: Results) -> list[str]:
     notes = [f"Each trial chooses among {draws}."] if (draws := draws_of(frame)) else []
     for label, sizes in frame[frame["members"] > 0].groupby("algorithm", sort=False)["members"]:
         notes.append(f"{label} has {span(set(sizes))} members, and is the same model under every selection rule.")
-    notes += results.notes
     if any(dataset.startswith("WILDS") for dataset in results.environments):
         notes.append("WILDS figures follow DomainBed's protocol, and are not those of the WILDS leaderboard.")
     modes = frame[["engine", "fast"]].drop_duplicates()

@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.reading.metrics import about
+from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.tables.captions import meanings
 from domainbed_sharp.results.tables.document import Document, Table, number
 
 
@@ -23,14 +24,15 @@ def comparison_records(table: pd.DataFrame, document: Document) -> list[dict[str
     return [row | {"warnings": kinds(row)} for row in table.to_dict("records")]
 
 
-def comparison_tables(table: pd.DataFrame, selection: str, warnings: list[WarningRecord]) -> Document:
-    document = Document(warnings=warnings)
+def comparison_tables(results: Results, table: pd.DataFrame, selection: str, warnings: list[WarningRecord]) -> Document:
+    document = Document(warnings=warnings, remarks=results.notes_under([selection]))
     for (dataset, baseline, *trial), rows in table.groupby(
         [k for k in ("dataset", "baseline", "trial") if k in table], sort=False
     ):
         sections = []
         for metric, part in rows.groupby("metric", sort=False):
-            percent = about(metric).percent
+            quantity = results.quantity(str(metric))
+            percent = quantity.percent
             lines = [
                 [
                     row.algorithm,
@@ -45,7 +47,7 @@ def comparison_tables(table: pd.DataFrame, selection: str, warnings: list[Warnin
                 ]
                 for row in part.itertuples()
             ]
-            sections.append((f"{metric}{' (points)' * percent}", lines))
+            sections.append((f"{metric} (points)" if percent else quantity.with_unit(str(metric)), lines))
         columns = ["Algorithm", "Δ", "95% interval", "Above/tied/below", "Holm p", "Verdict", "n"]
         title = f"{dataset}, against {baseline}, selection {selection}" + "".join(f", trial {t}" for t in trial)
         document.tables.append(Table(title, columns, sections))
@@ -54,6 +56,7 @@ def comparison_tables(table: pd.DataFrame, selection: str, warnings: list[Warnin
         "averaged first; the t interval is over the n trials, and is not corrected.",
         "Above/tied/below counts the pairs: for accuracy, wins, ties and losses. The verdict follows Holm's p, "
         "corrected over every comparison of the metric.",
+        *meanings(results, table["metric"].unique()),
     ]
     if table["incomplete_trials"].any():
         document.notes.append("Trials in which a pair or its metric is missing are left out.")

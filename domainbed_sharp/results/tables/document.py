@@ -20,9 +20,13 @@ class Document:
     tables: list[Table] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[WarningRecord] = field(default_factory=list)
+    remarks: list[WarningRecord] = field(default_factory=list)  # on these runs, where `notes` are on the method
+
+    def all_notes(self) -> list[str]:
+        return [*self.notes, *(remark.cause for remark in self.remarks)]
 
     def footer(self) -> list[str]:
-        return [*self.notes, *self.numbered_warnings()]
+        return [*self.all_notes(), *self.numbered_warnings()]
 
     def numbered_warnings(self) -> list[str]:
         return [f"Warning w{number}: {warning}" for number, warning in enumerate(self.warnings, start=1)]

@@ -25,6 +25,7 @@ def emit(form: str, document: Document, records: Sequence[dict[str, Any]], stric
     Any format but text is meant for a file, so its warnings also go to the terminal, on standard error.
     """
     sys.stdout.write(render(form, document, records))
+    show(document.remarks if form == "csv" else (), "note")
     show(document.warnings if form != "text" else ())
     return int(strict and bool(document.warnings))
 
@@ -36,7 +37,9 @@ def render(form: str, document: Document, records: Sequence[dict[str, Any]]) -> 
             return as_csv(records)
         warnings = [asdict(warning) for warning in document.warnings]
         return (
-            json.dumps({"rows": records, "notes": document.notes, "warnings": warnings}, indent=1, allow_nan=False)
+            json.dumps(
+                {"rows": records, "notes": document.all_notes(), "warnings": warnings}, indent=1, allow_nan=False
+            )
             + "\n"
         )
     return {"text": as_text, "markdown": as_markdown, "latex": as_latex}[form](document)

@@ -1,7 +1,8 @@
 """results.txt and results.tex in DomainBed's own layout, for the scripts that read them.
 
 They hold accuracy alone and follow DomainBed's conventions: X for an empty cell, ± 0.0 for one trial, and
-an Averages table that averages whichever environments a trial has.
+an Averages table that averages whichever environments a trial has. So that those scripts keep working, the only
+warning in them is that a row is out of date.
 """
 
 from collections import defaultdict
@@ -16,10 +17,12 @@ from domainbed_sharp.results.analysis.selection import RULES
 from domainbed_sharp.results.tables.formats import latex
 
 
-def write_legacy(results: Results, directory: Path, tex: bool, auto_lr: bool) -> list[WarningRecord]:
+def write_legacy(
+    results: Results, directory: Path, tex: bool, auto_lr: bool, warnings: list[WarningRecord]
+) -> list[WarningRecord]:
     path = directory / ("results.tex" if tex else "results.txt")
     try:
-        files.write_bytes(path, legacy_tables(results, tex, auto_lr).encode())
+        files.write_bytes(path, legacy_tables(results, tex, auto_lr).encode(errors="backslashreplace"))
     except OSError as error:
         return [
             WarningRecord("not_written", f"{path} was not written: {error.strerror}.", "An older one may be there.")
@@ -27,7 +30,7 @@ def write_legacy(results: Results, directory: Path, tex: bool, auto_lr: bool) ->
     return []
 
 
-def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
+def legacy_tables(results: Results, tex: bool, auto_lr: bool, warnings: list[WarningRecord]) -> str:
     total = f"Total records: {results.n_records}"
     preamble = [r"\documentclass{article}", r"\usepackage{booktabs}", r"\usepackage{adjustbox}", r"\begin{document}"]
     lines = [*preamble, r"\section{Full DomainBed results}", f"% {total}"] if tex else [total]
@@ -48,6 +51,8 @@ def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
             a: [[float(np.mean(v)) for v in by_trial[d, a].values()] for d in results.environments] for a in algorithms
         }
         lines += _table("Averages", "Averages", title, list(results.environments), rows, 25, tex)
+    for text in (" ".join(f"Warning: {warning}".split()) for warning in results.warnings if warning.kind == "outdated"):
+        lines += ["", latex(text) if tex else text]
     return "\n".join(lines + [r"\end{document}"] * tex) + "\n"
 
 

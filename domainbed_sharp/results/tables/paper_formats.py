@@ -5,7 +5,6 @@ from collections.abc import Callable
 from itertools import groupby
 
 from domainbed_sharp.results.grouping.labels import AVERAGE
-from domainbed_sharp.results.reading.metrics import about
 from domainbed_sharp.results.tables.formats import as_csv, latex, markdown
 from domainbed_sharp.results.tables.paper_table import Entry, Line, PaperTable
 
@@ -76,7 +75,7 @@ def _latex_header(table: PaperTable, leading: list[str]) -> list[str]:
     titles, names, rules = [""] * len(leading), list(leading), []
     for metric, group in groupby(table.columns, lambda column: column.metric):
         own, (title, letters) = [column.name for column in group], table.headings[metric]
-        arrow = {1: r"\,$\uparrow$", -1: r"\,$\downarrow$", 0: ""}[about(metric).better]
+        arrow = {1: r"\,$\uparrow$", -1: r"\,$\downarrow$", 0: ""}[table.quantities[metric].sign]
         if own == [AVERAGE]:  # its title takes both lines, so that the column stays narrow
             above, _, below = title.rpartition(" ")
             titles, names = [*titles, latex(above)], [*names, f"{latex(below)}{arrow}{_marks(letters)}"]

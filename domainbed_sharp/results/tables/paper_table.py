@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.selection import RULES, single
+from domainbed_sharp.results.grouping.comparability import differences
 from domainbed_sharp.results.grouping.labels import AVERAGE, chosen_labels
-from domainbed_sharp.results.reading.metrics import about
+from domainbed_sharp.results.tables.captions import meanings
 from domainbed_sharp.results.tables.collected import draws_of, footnote, span, spread
 from domainbed_sharp.results.tables.document import number
 from domainbed_sharp.results.tables.summary import Cell, across_datasets, summaries_of
@@ -43,6 +45,7 @@ class Entry:
     value: str = ""
     spread: str = ""
     best: bool = False
+    outdated: bool = False
     marks: list[str] = field(default_factory=list)
 
 
@@ -63,6 +66,14 @@ class PaperTable:
     lines: list[Line]
     footnotes: dict[str, str]  # each text's mark
     warnings: list[WarningRecord]
+    notes: list[WarningRecord]
+    quantities: dict[str, Quantity]
+    meanings: list[str]
+
+    @property
+    def general(self) -> list[str]:
+        """The footnotes that concern no particular cell."""
+        return [each.cause.replace("`", "") for each in self.warnings + self.notes if not each.cells]
 
     def records(self) -> list[dict[str, Any]]:
         """A record for each row, with the numbers as they are shown."""
@@ -75,7 +86,8 @@ class PaperTable:
                 record[name] = float(entry.value) if entry.value else None
                 record[f"{name} stderr"] = float(entry.spread) if entry.spread else None
                 marks |= {*entry.marks, *self.headings[column.metric][1]}
-            records.append(record | {"notes": " ".join(text for text, mark in self.footnotes.items() if mark in marks)})
+            notes = [text for text, mark in self.footnotes.items() if mark in marks or text in self.general]
+            records.append(record | {"notes": " ".join([*notes, *self.meanings])})
         return records
 
 
@@ -94,7 +106,15 @@ def paper_table(results: Results, layout: Layout) -> PaperTable:
         f"{dataset or 'datasets'}-{layout.selection}-{metrics[0]}",
         results.warnings_under([layout.selection]),
     )
-    table = PaperTable("", name, columns, {}, [], {}, warnings)
+    if not columns:
+        raise UserError(
+            "These runs hold out several environments each, and a table has a column for each that is held out alone. "
+            "Add runs with one test environment, or read these with `load_results`."
+        )
+    notes, quantities = results.notes_under([layout.selection]), {each: results.quantity(each) for each in metrics}
+    table = PaperTable(
+        "", name, columns, {}, [], {}, warnings, notes, quantities, meanings(results, metrics, titled=True)
+    )
     for (_, trial), rows in summaries_of(results, [layout.selection], metrics, layout.by_trial).items():
         cells = rows if dataset else across_datasets(results, rows)
         _add_lines(
@@ -104,16 +124,16 @@ def paper_table(results: Results, layout: Layout) -> PaperTable:
         raise UserError(f"`{layout.selection}` chooses nothing here: it needs {RULES[layout.selection].needs}.")
     for metric in metrics:
         own = [line.entries[index] for line in table.lines for index, c in enumerate(columns) if c.metric == metric]
-        table.headings[metric] = about(metric).title + " (%)" * about(metric).percent, _hoisted(own)
+        table.headings[metric] = quantities[metric].with_unit(quantities[metric].title or metric), _hoisted(own)
     for line in table.lines:
         line.marks = _hoisted(line.entries)
-    for warning in (each for each in warnings if not each.cells):
-        _mark(table.footnotes, warning.cause)
+    for text in table.general:
+        _mark(table.footnotes, text)
     where = dataset or ", ".join(results.environments)
     shown = len({column.test_env for column in columns} - {None})
     if dataset and 0 < shown < len(results.environments[dataset]):
         where = f"{shown} of the {len(results.environments[dataset])} targets of {dataset}"
-    table.caption = _caption(runs[runs["algorithm"].isin(labels)], layout, where, metrics, table.lines)
+    table.caption = _caption(runs[runs["algorithm"].isin(labels)], layout, where, table)
     return table
 
 
@@ -137,12 +157,18 @@ def _add_lines(
     metrics = list(dict.fromkeys(column.metric for column in table.columns))
     digits, renamed, lines = _digits(layout.digits, metrics), {pair[0]: pair[1] for pair in layout.rename}, []
     for label in (label for label in labels if (label, metrics[0]) in cells):
-        entries = [_entry(cells[label, c.metric][c.place], c.metric, digits[c.metric]) for c in table.columns]
+        entries = [
+            _entry(cells[label, c.metric][c.place], table.quantities[c.metric].percent, digits[c.metric])
+            for c in table.columns
+        ]
         for entry, column in zip(entries, table.columns, strict=True):
-            causes = (each.cause for each in table.warnings if each.concerns(column.dataset, label, column.test_env))
+            own = [
+                each for each in table.warnings + table.notes if each.concerns(column.dataset, label, column.test_env)
+            ]
+            causes, entry.outdated = (each.cause for each in own), any(each.kind == "outdated" for each in own)
             entry.marks = [_mark(table.footnotes, text) for text in dict.fromkeys([*causes, *_cautions(entry.cell)])]
         lines.append(Line(renamed.get(label, label), trial, entries, []))
-    _embolden(lines, table.columns)
+    _embolden(lines, table)
     table.lines += lines
 
 
@@ -152,8 +178,7 @@ def _digits(asked: Sequence[int] | None, metrics: list[str]) -> dict[str, int | 
     return {metric: asked[index % len(asked)] if asked else None for index, metric in enumerate(metrics)}
 
 
-def _entry(cell: Cell, metric: str, digits: int | None) -> Entry:
-    percent = about(metric).percent
+def _entry(cell: Cell, percent: bool, digits: int | None) -> Entry:
     if cell.mean is None:
         return Entry(cell)
     if digits is None:
@@ -188,17 +213,18 @@ def _hoisted(entries: list[Entry]) -> list[str]:
     return shared
 
 
-def _embolden(lines: list[Line], columns: list[Column]) -> None:
-    """By the values as they are shown, so that rounding picks no winner among equals."""
-    for index, column in enumerate(columns):
-        better = about(column.metric).better
-        entries = [line.entries[index] for line in lines if line.entries[index].value]
-        for entry in entries if better and len(lines) > 1 else ():
+def _embolden(lines: list[Line], table: PaperTable) -> None:
+    """By the values as they are shown, so that rounding picks no winner among equals. Unlike values have none."""
+    for index, column in enumerate(table.columns):
+        better = table.quantities[column.metric].sign
+        entries = [entry for line in lines if (entry := line.entries[index]).value and not entry.outdated]
+        alike = not differences(entry.cell.measured for entry in entries)
+        for entry in entries if better and alike and len(lines) > 1 else ():
             entry.best = all(better * float(entry.value) >= better * float(other.value) for other in entries)
 
 
-def _caption(runs: Any, layout: Layout, where: str, metrics: list[str], lines: list[Line]) -> str:
-    rule, trials = layout.selection, {entry.cell.n for line in lines for entry in line.entries} - {0} or {0}
+def _caption(runs: Any, layout: Layout, where: str, table: PaperTable) -> str:
+    rule, trials = layout.selection, {entry.cell.n for line in table.lines for entry in line.entries} - {0} or {0}
     draws = "1 draw of hyper-parameters" if rule == "last" else draws_of(runs)
     among = f", among {draws}" if draws else ""
     sentences = [layout.caption or f"Results on {where}.", f"Selection rule: {RULES[rule].title} ({rule}){among}."]
@@ -208,6 +234,4 @@ def _caption(runs: Any, layout: Layout, where: str, metrics: list[str], lines: l
         sentences.append(f"Mean ± standard error over {span(trials)} trials." if max(trials) > 1 else "From 1 trial.")
     if (runs["members"] > 0).any():
         sentences.append(f"Ensembles and soups have {span(set(runs['members']) - {0})} members.")
-    if "relative_flatness" in metrics:
-        sentences.append("Sharpness is the relative flatness of the last layer, on the training data.")
-    return " ".join(sentences)
+    return " ".join([*sentences, *(each.replace("`", "") for each in table.meanings)])

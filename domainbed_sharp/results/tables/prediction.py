@@ -5,7 +5,9 @@ from typing import Any
 
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis.correlation import MIN_DRAWS, MIN_RUNS
+from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.prediction import Prediction
+from domainbed_sharp.results.tables.captions import meanings
 from domainbed_sharp.results.tables.document import Document, Table, number
 
 
@@ -16,9 +18,11 @@ def tau_text(row: Any, prefix: str = "") -> str:
     return f"{row[f'{prefix}tau']:+.2f}" + ("" if math.isnan(low) else f" [{low:+.2f}, {high:+.2f}]")
 
 
-def prediction_tables(prediction: Prediction, detailed: list[str], warnings: list[WarningRecord]) -> Document:
+def prediction_tables(
+    results: Results, prediction: Prediction, detailed: list[str], warnings: list[WarningRecord]
+) -> Document:
     """`detailed` are the metrics that also get a row for each algorithm and test environment."""
-    document = Document(warnings=warnings)
+    document = Document(warnings=warnings, remarks=results.notes)
     for dataset, part in prediction.correlations.groupby("dataset", sort=False):
         found = {(row["metric"], row["scope"]): row for row in part.to_dict("records")}
         columns = ["Metric", "Within", "Within, given validation", "Pooled"]
@@ -47,7 +51,7 @@ def prediction_tables(prediction: Prediction, detailed: list[str], warnings: lis
         ]
         columns = ["Bound", "Status", "Reads", "Covers (%)", "Mean slack (points)", "n"]
         document.tables.append(Table(f"{dataset}: bounds against the target error", columns, [("", rows)]))
-    document.notes = _notes(prediction)
+    document.notes = _notes(prediction) + meanings(results, prediction.correlations["metric"].unique())
     return document
 
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from domainbed_sharp.results.analysis.declarations import how_measured
 from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.selection import RULES
+from domainbed_sharp.results.grouping.comparability import Facts, differences
 from domainbed_sharp.results.grouping.labels import AVERAGE
 from domainbed_sharp.results.reading.metrics import LOGGED
 from domainbed_sharp.results.tables.document import Document
@@ -26,6 +28,7 @@ class Cell:
     status: frozenset[str] = frozenset()
     reads: frozenset[str] = frozenset()
     flags: frozenset[str] = frozenset()
+    measured: Facts = field(default_factory=dict)  # how
 
     @property
     def stderr(self) -> float | None:
@@ -40,7 +43,6 @@ class Cell:
 
 class _Metric(NamedTuple):
     name: str
-    sampled: bool
     at_last: set[str]  # the runs that have it at their last step
 
 
@@ -60,12 +62,7 @@ def summarise(results: Results, rule: str, metrics: list[str]) -> Rows:
     bounds = results.bounds[results.bounds["run"].isin(runs) & results.bounds["bound"].isin(metrics)].to_dict("records")
     details = {(b["run"], b["step"], b["test_env"], b["bound"]): b for b in bounds}
     last = frame[frame["last"]].loc[lambda rows: rows["run"].isin(runs)]
-    about = [
-        _Metric(
-            name, bool(results.measures.get(name)), set(last.loc[last[name].notna(), "run"] if name in last else ())
-        )
-        for name in metrics
-    ]
+    about = [_Metric(name, set(last.loc[last[name].notna(), "run"] if name in last else ())) for name in metrics]
 
     rows: Rows = {}
     labels = frame.loc[frame["last"], ["dataset", "algorithm", "source_env"]].drop_duplicates()
@@ -90,13 +87,19 @@ def _cell(rows: list[dict[str, Any]], metric: _Metric, rule: str, details: dict)
     for row, bound in zip(rows, bounds, strict=True):
         if math.isnan(row[metric.name]):
             return Cell(note=bound.get("reason") or _why_missing(row, metric))
-    if len({bound.get("settings") for bound in bounds}) > 1:
-        return Cell(note="Its runs differ in delta or the partition. Run `dbsharp measure` with one setting.")
-    if metric.sampled and len({row["_measure_settings"] for row in rows}) > 1:
-        return Cell(note="Its runs differ in measure_samples or measure_params. Run `dbsharp measure` with one.")
+    measured = [how_measured(text, metric.name) for text in {row["quantities"]: None for row in rows}]
+    if unlike := _unlike(measured):
+        return unlike
     trials = {row["trial_seed"]: row[metric.name] for row in rows}
-    about = (frozenset(bound[key] for bound in bounds if bound.get(key)) for key in ("status", "reads", "flag"))
-    return Cell(trials, float(np.mean(list(trials.values()))), len(trials), None, *about)
+    status, reads, flags = (
+        frozenset(bound[key] for bound in bounds if bound.get(key)) for key in ("status", "reads", "flag")
+    )
+    return Cell(trials, float(np.mean(list(trials.values()))), len(trials), None, status, reads, flags, measured[0])
+
+
+def _unlike(measured: list[Facts]) -> Cell | None:
+    names = " and ".join(each.name for each in differences(measured))
+    return Cell(note=f"Its runs differ in {names}. Run `dbsharp measure` with one setting.") if names else None
 
 
 def _why_missing(row: dict[str, Any], metric: _Metric) -> str:
@@ -112,10 +115,7 @@ def _why_missing(row: dict[str, Any], metric: _Metric) -> str:
         return row["reason"]
     if row["run"] in metric.at_last:
         return "The selected step was not measured. `--selection last` shows the last step."
-    return (
-        "A selected run lacks this metric. `dbsharp measure` adds it at the last step."
-        + " It needs --overwrite." * (metric.name in ("calibration_error", "agreement"))
-    )
+    return "A selected run lacks this metric. `dbsharp measure` adds it at the last step, or else its --overwrite."
 
 
 def average(cells: list[Cell], of: str) -> Cell:
@@ -124,8 +124,14 @@ def average(cells: list[Cell], of: str) -> Cell:
     if len(means) < len(cells):
         notes = {cell.note for cell in cells}
         return Cell(note=notes.pop() if len(notes) == 1 else f"An average needs every {of}.")
-    about = (frozenset().union(*(getattr(cell, key) for cell in cells)) for key in ("status", "reads", "flags"))
-    result = Cell({}, sum(means) / len(means), min(cell.n for cell in cells), None, *about)
+    if unlike := _unlike([cell.measured for cell in cells]):
+        return unlike
+    status, reads, flags = (
+        frozenset().union(*(getattr(cell, key) for cell in cells)) for key in ("status", "reads", "flags")
+    )
+    result = Cell(
+        {}, sum(means) / len(means), min(cell.n for cell in cells), None, status, reads, flags, cells[0].measured
+    )
     if any(cell.trials.keys() != cells[0].trials.keys() for cell in cells):
         return result
     return replace(result, trials={t: float(np.mean([cell.trials[t] for cell in cells])) for t in cells[0].trials})
@@ -180,6 +186,7 @@ def tidy(results: Results, summaries: dict[View, Rows], document: Document) -> l
                 | {"vacuous": cell.vacuous if cell.status else None}
                 | {"warnings": document.kinds(specific(dataset), algorithm, specific(env))}
                 | {"flag": " ".join(sorted(cell.flags)) or None}
+                | {"split": results.quantity(metric).split}
                 for env, cell in cells
                 if cell.mean is not None
             ]

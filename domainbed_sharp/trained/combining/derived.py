@@ -14,7 +14,9 @@ from domainbed_sharp.data.fingerprints import data_print
 from domainbed_sharp.errors import RunFailed, UserError
 from domainbed_sharp.hook.evaluation import Evaluation
 from domainbed_sharp.hook.hook import final_rows, store, store_predicted
+from domainbed_sharp.hook.quantities import declared
 from domainbed_sharp.hook.run import Run
+from domainbed_sharp.networks.backbone import frozen_prints
 from domainbed_sharp.records import files
 from domainbed_sharp.records.description import Combination, Stage
 from domainbed_sharp.records.folder import RunFolder
@@ -66,7 +68,9 @@ def derive(group: Group, method: str, folder: RunFolder, data_dir: str | None, d
         execution=trained.execution,
         revisions=leader.description.revisions,
         hook=settings,
+        quantities=declared(settings),
         combined=trained.combined,
+        inputs=trained.catalogue.code_prints(args) | frozen_prints(trained.hparams),
         **trained.data_fields(),
         **trained.catalogue.provenance(),
     )

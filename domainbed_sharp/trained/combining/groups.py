@@ -3,15 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from domainbed_sharp.errors import UserError, unknown
-from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import seeds_of
-from domainbed_sharp.results.grouping.facts import text
+from domainbed_sharp.results.grouping.combinations import pools
+from domainbed_sharp.results.grouping.comparability import differences, of_data, stated, text
 from domainbed_sharp.results.grouping.labels import LabelledRow
-from domainbed_sharp.results.grouping.pools import pools
 from domainbed_sharp.results.reading.run_data import RunData
 
 SHARE = "Launch the sweep with --shared_start random, or with --shared_start probe for a pretrained network."
@@ -35,12 +33,13 @@ class Group:
 
     @property
     def saw_other_data(self) -> bool:
-        return len({run.description.data for run in self.runs} - {None}) > 1
+        return bool(differences(of_data(run.description) for run in self.runs))
 
     @property
     def shares_its_start(self) -> bool:
-        starts = {run.description.start for run in self.runs}
-        return len({seeds.weights for seeds in self.seeds} if None in starts else starts) == 1
+        starts: list[Any] = [run.description.start for run in self.runs]
+        starts = [seeds.weights for seeds in self.seeds] if None in starts else starts
+        return not differences(stated({"the first weights": start}) for start in starts)
 
 
 def train_args(run: RunData) -> dict[str, Any]:
@@ -73,15 +72,6 @@ def _by_target_and_trial(label: str, rows: list[LabelledRow]) -> Iterator[Group]
 
 def _common(tables: list[dict[str, Any]]) -> dict[str, Any]:
     return {k: v for first in tables[:1] for k, v in first.items() if all(table.get(k) == v for table in tables)}
-
-
-def kept_weights(run: RunData) -> tuple[Path, int] | None:
-    """The file and the step of a run's `iid` checkpoint; or of its last, where that is all that it kept."""
-    folder, best = RunFolder(run.path), int(run.steps[run.validation.argmax()])
-    kept = [(folder.path / f"model_step{best}.pkl", best), (folder.model, int(run.steps[-1]))]
-    if run.description.job and run.description.selected_step is not None:  # in a plain run that file is a fork's own
-        kept.insert(0, (folder.best_model, run.description.selected_step))
-    return next(((path, step) for path, step in kept if path.exists()), None)
 
 
 def leak(group: Group) -> str:

@@ -1,41 +1,34 @@
 """What a combination records of each of its runs, and what that run's choice of a step costs the bounds."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from domainbed_sharp.catalogues import get_catalogue
+from domainbed_sharp.hook.candidates import candidates
 from domainbed_sharp.records.description import Member
-from domainbed_sharp.records.fingerprints import digest
-from domainbed_sharp.records.job import planned_checkpoints
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.reading.run_data import RunData, is_index
+from domainbed_sharp.results.grouping.combinations import as_member, kept_weights
+from domainbed_sharp.results.reading.run_data import RunData
 from domainbed_sharp.state.weights import read_model_file
-from domainbed_sharp.trained.combining.groups import kept_weights
 
 
 def member_of(run: RunData) -> Member:
-    """Its stamp changes if it is trained again, or gains or loses its weights."""
-    path, step = kept_weights(run) or (Path(), 0)
-    stamp = digest([run.steps.tolist(), run.validation.tolist(), run.seed, path.name, step])[:12]
-    return Member(Path(run.path).name, stamp, step, _choices(run, path.name != "model.pkl"))
+    path, _ = kept_weights(run) or (Path(), 0)
+    return replace(as_member(run), choices=_choices(run, path.name != "model.pkl"))
 
 
 def _choices(run: RunData, selected: bool) -> int | None:
     catalogue, done = get_catalogue(run.description.engine), int(run.steps[-1]) + 1
-    dataset = catalogue.dataset_class(run.slot.dataset)
-    steps = max(done, run.args["steps"] if is_index(run.args["steps"]) else dataset.N_STEPS)
-    planned = planned_checkpoints(run.args, dataset, steps)
-    # A run that stopped early chose where to stop, among all the checkpoints that it could have had.
-    checkpoints = max(planned, len(run.steps)) if selected or done < steps else 1
-    averages = catalogue.recipe(run.slot.algorithm).candidates(run.hparams, steps)
-    return averages and checkpoints * averages
+    about = catalogue.recipe(run.slot.algorithm), run.args, run.hparams, catalogue.dataset_class(run.slot.dataset)
+    found = candidates(*about, done, len(run.steps) if selected else None)
+    return int(found.number) if found.complete else None
 
 
 def _diverged(run: RunData, path: Path, step: int) -> bool:
     """Weights can be finite and yet so large that the logits are not."""
-    measured = dict(zip(run.measured.names, run.measured.values.T, strict=True))
-    if "diverged" in measured and measured["diverged"][np.searchsorted(run.steps, step)]:
+    if run.diverged[np.searchsorted(run.steps, step)]:
         return True
     return not all(tensor.isfinite().all() for tensor in read_model_file(path)["model_dict"].values())
 

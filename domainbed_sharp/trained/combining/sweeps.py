@@ -2,23 +2,29 @@
 
 import shutil
 import sys
-from collections import Counter
-from itertools import product
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from tqdm import tqdm
 
+from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.catalogue import default_device
 from domainbed_sharp.errors import RunFailed, UserError, refuse
 from domainbed_sharp.progress import progress
 from domainbed_sharp.records import locks
-from domainbed_sharp.records.fingerprints import digest
+from domainbed_sharp.records.fingerprints import digest, what_was_edited
 from domainbed_sharp.records.folder import RunFolder, find_runs
 from domainbed_sharp.records.warnings import listed, show
 from domainbed_sharp.results.analysis.frame import read_results
+from domainbed_sharp.results.grouping.combinations import changed_members, kept_weights, members_among, place_of
+from domainbed_sharp.results.grouping.comparability import text
+from domainbed_sharp.results.grouping.labels import LabelledRow
+from domainbed_sharp.results.reading.run_data import RunData
+from domainbed_sharp.results.reading.runs import read_folder
 from domainbed_sharp.trained.combining.derived import derive
-from domainbed_sharp.trained.combining.groups import Group, groups_of, kept_weights, problems
-from domainbed_sharp.trained.combining.members import member_of
+from domainbed_sharp.trained.combining.groups import Group, groups_of, problems, train_args
+
+ABSENT = ("failed", "unfinished", "missing")  # kinds of warning, which are given before the work
 
 
 def combine(root: Path, methods: list[str], algorithms: list[str] | None, data_dir: str | None, bn_batches: int) -> int:
@@ -34,42 +40,65 @@ def combine(root: Path, methods: list[str], algorithms: list[str] | None, data_d
     if not any(kept_weights(run) for group in groups for run in group.runs):
         raise UserError(f"The runs in {root} kept no weights. Launch the sweep without --skip_model_save.")
     refuse((problem for method in methods for problem in problems(groups, method)), "Cannot combine")
-    show(each for each in results.warnings if each.kind in ("failed", "unfinished", "missing"))
+    show(each for each in results.warnings if each.kind in ABSENT)
     if alone := [str(group) for group in every if len(group.runs) == 1]:
         print(f"These have one run each, and are left out: {listed(alone, '; ')}.", file=sys.stderr)
 
     outcomes: Counter[str] = Counter()
     for method in methods:
         with locks.holding(root / ".dbsharp" / f"{method}.lock"):
-            earlier = _earlier(root, method)
+            earlier = _earlier(root, method, results.rows)
             for group in progress(groups, desc=method, unit="group"):
                 try:
                     outcomes[_update(root, group, method, earlier, data_dir, bn_batches)] += 1
                 except RunFailed as error:
                     outcomes["failed"] += 1
                     tqdm.write(f"failed: the {method} of {group}\n  {error}", file=sys.stderr)
+    show(each for each in read_results(root).warnings_under(["iid"]) if each.kind not in ABSENT)
     print(", ".join(f"{outcomes[name]} {name}" for name in ("made", "made again", "up to date", "failed")) + ".")
     return int(outcomes["failed"] > 0)
 
 
-def _earlier(root: Path, method: str) -> dict[str, RunFolder]:
-    """By the name of each of its members, a folder that this method wrote."""
-    found: dict[str, RunFolder] = {}
+def _earlier(root: Path, method: str, rows: list[LabelledRow]) -> dict[str, RunData]:
+    """What this method made before, by the folder of each run whose group it belongs to."""
+    groups: dict[tuple, list[Group]] = defaultdict(list)
+    for group in groups_of(rows, None):
+        groups[place_of(group.runs[0])].append(group)
+    found: dict[str, RunData] = {}
+    orphans: dict[str, RunData] = {}
     for folder in find_runs(root):
-        if folder.path.name.startswith(f"{method}_") and (combined := folder.read_description().combined):
-            found |= dict.fromkeys((member.run for member in combined.members), folder)
-    return found
+        for made in read_folder(folder).runs if folder.path.name.startswith(f"{method}_") else ():
+            names = {member.run for member in made.description.combined.members} if made.description.combined else None
+            peers = [run for group in groups[place_of(made)] for run in group.runs] if names else []
+            members = [*members_among(made, peers).values(), *(r for r in peers if Path(r.path).name in (names or ()))]
+            found |= {run.path: made for run in members}
+            # Once all its runs are gone, it belongs to those that have taken their place in the table.
+            heirs = [group for group in groups[place_of(made)] if names and text(group.typed) == text(made.typed)]
+            orphans |= {run.path: made for run in heirs[0].runs} if len(heirs) == 1 and not members else {}
+    return orphans | found
+
+
+def _what_changed(made: RunData, group: Group, bn_batches: int) -> str | None:
+    assert made.description.combined
+    if not made.finished:
+        return "it was not finished"
+    if made.description.combined.bn_batches not in (None, bn_batches):
+        return "--bn_batches has changed"
+    code = get_catalogue(made.description.engine).code_prints(train_args(group.runs[0]))
+    return changed_members(made, group.runs) or what_was_edited(made.description.inputs, code)
 
 
 def _update(
-    root: Path, group: Group, method: str, earlier: dict[str, RunFolder], data_dir: str | None, bn_batches: int
+    root: Path, group: Group, method: str, earlier: dict[str, RunData], data_dir: str | None, bn_batches: int
 ) -> str:
-    stamps = {member.run: member.stamp for member in map(member_of, group.runs)}
-    old = next((earlier[name] for name in stamps if name in earlier), None)
-    combined = old and old.done.exists() and old.read_description().combined
-    if combined and combined.bn_batches in (None, bn_batches) and {m.run: m.stamp for m in combined.members} == stamps:
+    made = [earlier[run.path] for run in group.runs if run.path in earlier]
+    old = max(made, key=lambda each: len(members_among(each, group.runs)), default=None)
+    if old and not (change := _what_changed(old, group, bn_batches)):
         return "up to date"
-    folder, aside = old or RunFolder(root / f"{method}_{digest(stamps)[:16]}"), root / ".dbsharp" / method
+    if old:
+        tqdm.write(f"The {method} of {group} is made again: {change}.", file=sys.stderr)
+    name = f"{method}_{digest(Path(run.path).name for run in group.runs)[:16]}"
+    folder, aside = RunFolder(old.path if old else root / name), root / ".dbsharp" / method
     shutil.rmtree(aside, ignore_errors=True)
     aside.mkdir()
     try:
@@ -83,9 +112,9 @@ def _update(
 
 def _replace(folder: RunFolder, new: Path) -> None:
     """File by file, so that whatever a user put into the folder stays."""
-    measured = [folder.rows_file(*kind) for kind in product(("sharpness", "bounds"), (False, True))]  # type: ignore[arg-type]
-    for path in [folder.done, folder.predicted, *measured, *folder.path.glob("member[0-9]*.pkl")]:
+    for path in [folder.done, *folder.path.glob("member[0-9]*.pkl")]:
         path.unlink(missing_ok=True)
+    folder.clear_measures()
     for path in sorted(new.iterdir(), key=lambda path: path.name != folder.description.name):
         path.replace(folder.path / path.name)
     folder.mark_done()

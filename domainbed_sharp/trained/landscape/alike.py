@@ -1,51 +1,46 @@
 """Whether runs can share a landscape, and what to call each."""
 
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
-from domainbed_sharp.data.fingerprints import data_print
 from domainbed_sharp.errors import refuse
-from domainbed_sharp.records.job import changes, parse_hparams
+from domainbed_sharp.records.description import Description
+from domainbed_sharp.records.job import parse_hparams
+from domainbed_sharp.records.warnings import listed
+from domainbed_sharp.results.grouping.comparability import CLASSES, DEALT, FILES, Facts, differences, of_data, stated
 from domainbed_sharp.trained.landscape.surface import weights_of
 from domainbed_sharp.trained.run import TrainedRun
 
 
 def check_alike(runs: list[TrainedRun], same_examples: bool) -> None:
     """With `same_examples` the first run's examples will serve all, so their seeds must have dealt the same ones."""
-    first = runs[0]
-    for other in runs[1:]:
-        found = [
-            each.replace(" was ", " is ", 1).replace(" and is now ", " and ")
-            for each in changes(*map(_facts, (first, other)))
-        ]
-        heading = f"{first.folder.path} and {other.folder.path} cannot share a landscape"
-        refuse(
-            (f"{each}." for each in found or _other_network(first, other) or _other_data(first, other, same_examples)),
-            heading,
-        )
+    heading = f"{listed((str(run.folder.path) for run in runs), ' and ')} cannot share a landscape"
+    refuse((f"they differ in {each}." for each in differences(map(_task, runs))), heading)
+    refuse((f"their networks differ in {each}." for each in differences(map(_network, runs))[:1]), heading)
+    data = differences(of_data(_with_data(run)) for run in runs)
+    if any(each.name == DEALT for each in data) and not any(each.name in (FILES, CLASSES) for each in data):
+        cause = "their data differs, since each --seed dealt other examples. Train them with --shared_start random."
+        refuse([cause] if same_examples else [], heading)
+    elif data:
+        refuse([f"their data differs in {listed(each.name for each in data)}."], heading)
 
 
-def _facts(run: TrainedRun) -> dict[str, Any]:
+def _task(run: TrainedRun) -> Facts:
     data = {"the dataset": run.args["dataset"], "test_envs": sorted(run.args["test_envs"])}
     shape = {"the input's shape": run.input_shape, "the number of classes": run.n_classes}
     backbone = run.hparams.get("backbone") or ("mlp" if run.catalogue.name == "standalone" else None)
-    return data | shape | {"backbone": backbone, "frozen_features": run.hparams.get("frozen_features")}
+    return stated(data | shape | {"backbone": backbone, "frozen_features": run.hparams.get("frozen_features")})
 
 
-def _other_network(first: TrainedRun, other: TrainedRun) -> list[str]:
-    one, two = ([(name, tuple(t.shape)) for name, t in weights_of(run).items()] for run in (first, other))
-    for (name, shape), (_, theirs) in zip(one, two, strict=False):
-        if shape != theirs:
-            return [f"their networks differ, since {name} has the shapes {shape} and {theirs}"]
-    return [f"their networks differ, with {len(one)} and {len(two)} tensors"] * (len(one) != len(two))
+def _network(run: TrainedRun) -> Facts:
+    shapes = [list(tensor.shape) for tensor in weights_of(run).values()]
+    return stated(
+        {"the number of tensors": len(shapes)} | {f"the shape of tensor {n}": s for n, s in enumerate(shapes)}
+    )
 
 
-def _other_data(first: TrainedRun, other: TrainedRun, same_examples: bool) -> Iterator[str]:
-    one, two = (run.description.data or data_print(run.dataset) for run in (first, other))
-    if (one.sizes, one.files, first.classes) != (two.sizes, two.files, other.classes):
-        yield f"their data differs, in {first.args['data_dir']} and in {other.args['data_dir']}"
-    elif same_examples and one != two:
-        yield "their data differs, since each --seed dealt other examples. Train them with --shared_start random"
+def _with_data(run: TrainedRun) -> Description:
+    """Plain DomainBed records nothing of its data."""
+    return run.description if run.description.data else replace(run.description, **run.data_fields())
 
 
 def run_names(runs: list[TrainedRun]) -> list[str]:

@@ -20,6 +20,7 @@ from domainbed_sharp.trained.landscape import geometry
 from domainbed_sharp.trained.landscape.alike import check_alike, run_names
 from domainbed_sharp.trained.landscape.surface import surface_of, variances_of, weights_of
 from domainbed_sharp.trained.run import TrainedRun, open_step
+from domainbed_sharp.trained.warnings import warnings_on
 
 POINTS = {"radius": 7, "line": 11, "plane": 15}
 MAX_EVALUATIONS = 100_000
@@ -63,11 +64,7 @@ def landscape(request: Request) -> list[str]:
     table, figure = {"radius": _radius, "line": _line, "plane": _plane}[request.kind](request, runs)
     files.write_bytes(request.output_dir / "landscape.csv", as_csv(table.to_dict("records")).encode(errors="replace"))
     plotting.save(figure, request.output_dir / "landscape", ("pdf", "png"))
-    notes = [
-        f"warning: {name}: {warning}"
-        for name, run in zip(run_names(runs), runs, strict=True)
-        for warning in run.description.warnings
-    ]
+    notes = [f"warning: {warning}" for warning in warnings_on(runs)]
     if request.kind != "radius" and len({(run.args["trial_seed"], run.args["holdout_fraction"]) for run in runs}) > 1:
         notes.append("The runs have different splits. The examples are the first run's, and the others held some out.")
     if infinite := int(np.isinf(table["loss"]).sum()):

@@ -7,7 +7,7 @@ from pathlib import Path
 from domainbed_sharp.bounds.bound import check_delta
 from domainbed_sharp.bounds.concentration import clopper_pearson, hypergeometric_limit
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.records.fingerprints import weights_print, what_changed
+from domainbed_sharp.records.fingerprints import weights_print, what_was_edited
 from domainbed_sharp.records.warnings import listed
 from domainbed_sharp.trained.new_domain.listing import Listing
 from domainbed_sharp.trained.new_domain.sample import RECORD, SHEET, Sample, read_sample
@@ -73,8 +73,7 @@ def _outdated(sample: Sample) -> list[str]:
     notes = []
     if sample.pictures and Path(sample.images).is_dir():
         listing = Listing.of(Path(sample.images), may_be_empty=True)
-        now = sample.pictures | listing.prints(sample.pictures)
-        if change := what_changed(sample.pictures, now):
+        if change := what_was_edited(sample.pictures, listing.prints(sample.pictures)):
             raise UserError(
                 f"The labels may be those of other pictures than the model saw. In {sample.images}, {change} since "
                 "`predict`. Put the pictures back, or predict into another --output_dir and label its sample."
@@ -82,6 +81,6 @@ def _outdated(sample: Sample) -> list[str]:
         if listing.whole_print() != sample.folder:
             notes.append(f"{sample.images} has changed since `predict`. The limits are for the folder as it was then.")
     then = sample.weights or {}
-    if change := what_changed(then, then | {path: weights_print(Path(path)) for path in then if Path(path).is_file()}):
+    if change := what_was_edited(then, {path: weights_print(Path(path)) for path in then if Path(path).is_file()}):
         raise UserError(f"The model is not the one that answered: {change}. Run `predict` again; it keeps the labels.")
     return notes

@@ -13,17 +13,17 @@ from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.trained.new_domain.certificate import rounded_up
 from domainbed_sharp.trained.run import TrainedRun
 
-LABEL_FREE = tuple(name for name, definition in BOUNDS.items() if definition.kind.reads != "target_labels")
 TRAINING_EXAMPLES = 6000  # of the sources together; their out-splits are evaluated whole
 
 
 def error_rows(trained: TrainedRun, readout: Readout, delta: float) -> list[Row]:
     """As in bounds.jsonl, with null for `env` and `observed`. The sources are not augmented, as the folder is not."""
+    label_free = tuple(name for name, definition in BOUNDS.items() if definition.kind.reads != "target_labels")
     if trained.missing_data:
         reason = f"It needs the source data. {trained.missing_data}"
-        missing = {name: BOUNDS[name].kind.missing(reason) for name in LABEL_FREE}
+        missing = {name: BOUNDS[name].kind.missing(reason) for name in label_free}
         return [bound_row(bound, trained.step, None, name, "zero_one", None, delta) for name, bound in missing.items()]
-    settings = HookSettings(delta=delta, bounds=LABEL_FREE)
+    settings = HookSettings(delta=delta, bounds=label_free)
     with trained.evaluating(settings, max(trained.records, default=0) + 1) as run:
         sampling = replace(run.execution, eval_samples=TRAINING_EXAMPLES // len(run.source_envs))
         evaluation = Evaluation(replace(run, execution=sampling))
@@ -32,7 +32,7 @@ def error_rows(trained: TrainedRun, readout: Readout, delta: float) -> list[Row]
             evaluate(key)
         new = len(run.dataset)
         readouts = evaluation.readouts | {(new, "in"): readout}
-        rows = bound_rows(run, readouts, trained.step, trained.n_checkpoints, [], [new])
+        rows = bound_rows(run, readouts, trained.step, len(trained.records), [], [new])
         return [row | {"env": None, "observed": None} for row in rows if row["loss"] == "zero_one"]
 
 

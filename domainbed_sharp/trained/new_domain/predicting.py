@@ -20,6 +20,7 @@ from domainbed_sharp.trained.new_domain.listing import Listing
 from domainbed_sharp.trained.new_domain.pictures import Predictions, predict_pictures
 from domainbed_sharp.trained.new_domain.sample import as_sheet, shown_path
 from domainbed_sharp.trained.run import open_step
+from domainbed_sharp.trained.warnings import warnings_on
 
 TABLE, SUMMARY = "predictions.csv", "error.json"
 
@@ -64,7 +65,7 @@ def predict_folder(request: Request) -> list[str]:
             *_left_out(listing, found),
             *notes,
         ]
-        sentences += [*error_sentences(rows), *map(str, trained.description.warnings), sampling]
+        sentences += [*error_sentences(rows), *(f"Warning: {each}" for each in warnings_on([trained])), sampling]
         lines = zip(found.names, found.classes, found.confidences, strict=True)
         cells = [(shown_path(name), inert(classes[label]), f"{value:.6f}") for name, label, value in sorted(lines)]
         table = as_sheet([("path", "class", "confidence"), *cells])

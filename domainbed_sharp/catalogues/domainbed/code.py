@@ -1,0 +1,32 @@
+"""Which parts of a checkout a run depends on: those of its algorithm and its dataset, and those that all share."""
+
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+from domainbed_sharp.catalogues.code import ON_IMPORT, Code
+from domainbed_sharp.catalogues.domainbed.checkout import Checkout
+from domainbed_sharp.records.fingerprints import Fingerprints, digest
+
+# A run records what the registry gave it. That and the two lists grow with every algorithm that is added.
+IGNORED = ("hparams_registry.py", "ALGORITHMS", "DATASETS")
+SCRIPT = "scripts/train.py"
+
+
+class CheckoutCode:
+    """As it is on the disk now, so make this straight after importing it."""
+
+    def __init__(self, checkout: Checkout, algorithms_and_datasets: Collection[str]) -> None:
+        modules = (module for name, module in list(sys.modules.items()) if name.startswith("domainbed."))
+        loaded = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
+        files = [checkout.train_script, *(path for path in loaded if path.is_relative_to(checkout.root))]
+        self._code = code = Code(checkout.root, files, algorithms_and_datasets, IGNORED)
+        # What nothing mentions may be looked up by its name at run time, by any run.
+        unclaimed = code.names - code.reached(algorithms_and_datasets)
+        self._shared = code.reached([ON_IMPORT, *unclaimed], avoiding=algorithms_and_datasets)
+
+    def prints(self, algorithm: str, dataset: str, with_script: bool) -> Fingerprints:
+        found = self._code.prints(self._shared | self._code.reached([algorithm, dataset]))
+        # A module that had no such statements has no fingerprint of them that could differ.
+        found["what the modules do on import"] = digest(self._code.prints([ON_IMPORT]))[:8]
+        return {label: value for label, value in found.items() if with_script or not label.endswith(SCRIPT)}

@@ -1,0 +1,29 @@
+"""Among how many models the source out-splits may have chosen a run's. The bounds that read them pay for it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from domainbed_sharp.algorithms.recipe import Recipe
+
+
+class Candidates(NamedTuple):
+    number: float
+    complete: bool  # it is not if an averager does not count its own
+
+
+def candidates(
+    recipe: Recipe,
+    args: Mapping[str, Any],
+    hparams: Mapping[str, Any],
+    dataset: Any,
+    n_steps: int,
+    n_records: int | None,
+) -> Candidates:
+    """For a run that took `n_steps`. Without `n_records`, the model is the last and no rule chose it."""
+    planned = max(n_steps, args["steps"] or dataset.N_STEPS)
+    checkpoints = 1 + math.ceil((planned - 1) / (args["checkpoint_freq"] or dataset.CHECKPOINT_FREQ))
+    # A run that stopped early chose where to stop, among all the checkpoints that it could have had.
+    chosen = max(checkpoints, n_records or 0) if n_records or n_steps < planned else 1
+    averages = recipe.candidates(hparams, planned)
+    return Candidates(chosen * (averages or 1), averages is not None)

@@ -1,0 +1,37 @@
+"""The warnings that one run's files give cause for, whatever else the sweep holds."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from domainbed_sharp.records.description import Description
+from domainbed_sharp.records.files import Row
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.warnings import WarningRecord
+from domainbed_sharp.results.reading.run_data import Measured
+
+
+def diverged_steps(records: list[Row], measured: Measured, held_out: NDArray) -> NDArray:
+    """By the model's outputs where they were measured. Otherwise by a loss of NaN and accuracies that stand still."""
+    if "diverged" in measured.names:
+        return measured.values[:, measured.names.index("diverged")] > 0
+    lost = np.array([isinstance(loss := row.get("loss"), float) and not math.isfinite(loss) for row in records])
+    lost &= (held_out == held_out[-1]).all(1)
+    return lost & (lost[-2:].sum() == 2)
+
+
+def run_warnings(
+    folder: RunFolder, description: Description, measured: Measured, diverged: NDArray
+) -> Iterator[WarningRecord]:
+    if diverged.any():
+        cause = "Some runs diverged: their outputs stopped being finite, so only their earlier checkpoints are models."
+        yield WarningRecord("diverged", cause, "Lower the learning rate, or narrow the search if they are many.")
+    for name, size in measured.samples.items():
+        if size and size < (needed := measured.quantities[name].min_samples):
+            cause = f"{name} was taken on {size} examples of each environment, which is too few: it is mostly noise."
+            yield WarningRecord("few_samples", cause, f"Run `dbsharp measure --measure_samples {needed}`, or more.")
+    if folder.has_other_weights(description):
+        cause = "Some measures and bounds are out of date: model.pkl has changed since they were taken."
+        yield WarningRecord("outdated", cause, "Run `dbsharp measure` again.")

@@ -1,0 +1,104 @@
+"""What has changed since the runs in a sweep's folder were trained: defaults, code, first weights and data."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from domainbed_sharp.catalogues.catalogue import Catalogue
+from domainbed_sharp.catalogues.checks import caught
+from domainbed_sharp.data.fingerprints import data_change
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records.fingerprints import Fingerprints, what_was_edited
+from domainbed_sharp.records.job import Job, changes, seeds_of
+from domainbed_sharp.records.warnings import WarningRecord, listed
+from domainbed_sharp.state.isolation import forked_generators
+from domainbed_sharp.sweep.existing_runs import Existing
+
+
+def changed_defaults(earlier: list[Existing], catalogue: Catalogue) -> Iterator[WarningRecord]:
+    """Each recorded draw is made again from today's registry."""
+    one_each = {
+        (run.args.get("hparams"), run.args.get("hparams_seed"), run.args.get("trial_seed")): run for run in earlier
+    }
+    changed: dict[str, str] = {}
+    for run in sorted(one_each.values(), key=lambda run: run.args.get("hparams_seed", 0)):
+        then, now = (run.folder.first_record() or {}).get("hparams") or {}, catalogue.hparams(run.complete_args)
+        for change in changes(
+            {name: then[name] for name in then if name in now}, {n: now[n] for n in now if n in then}
+        ):
+            changed.setdefault(change.split()[0], change)
+    if changed:
+        cause = (
+            f"The hyper-parameters have changed since the runs in this folder were trained: {listed(changed.values())}."
+        )
+        mend = "Those runs are not trained again, and new ones get rows of their own. Or put the values back."
+        yield WarningRecord("hparams", cause, mend)
+
+
+def older_inputs(earlier: list[Existing], catalogue: Catalogue) -> Iterator[WarningRecord]:
+    mend = (
+        "They are not trained again. If the edit changes what they compute, delete them, or use another --output_dir."
+    )
+    provenance, today = catalogue.provenance(), dict[tuple, Fingerprints]()
+    for run in (run for run in earlier if run.description.job and run.folder.is_trained()):
+        then = run.description
+        if then.inputs:
+            if (kind := (run.args.get("hparams"), run.args.get("hparams_seed"))) not in today:
+                today[kind] = catalogue.inputs(
+                    run.complete_args, catalogue.hparams(run.complete_args), with_script=True
+                )
+            change = what_was_edited(then.inputs, today[kind])
+        else:  # release 0.2.0 recorded one fingerprint of the whole checkout, and 0.1.0 only its commit
+            key = "code" if then.code else "domainbed_commit"
+            change = (
+                "the checkout has changed" if catalogue.checkout and getattr(then, key) != provenance[key] else None
+            )
+        if change:
+            cause = f"Finished runs are of older code or weights: {change} since they were trained."
+            yield WarningRecord("code", cause, mend, runs=(str(run.folder.path),))
+
+
+def other_tensors(jobs: list[Job], existing: list[Existing], catalogue: Catalogue) -> Iterator[WarningRecord]:
+    """A dataset in memory is dealt anew for each run, so the latest run's is made again."""
+    for job in {job.given["dataset"]: job for job in jobs}.values():
+        name, data_dir = job.args["dataset"], job.args["data_dir"]
+        dealt = [
+            r
+            for r in existing
+            if r.description.job and r.args.get("dataset") == name and r.description.data and r.description.data.tensors
+        ]
+        if dealt and not caught(partial(catalogue.check_data, name, data_dir)):
+            run = max(dealt, key=lambda run: run.description.started)
+            args = run.complete_args | {"data_dir": data_dir}
+            with forked_generators(seeds_of(args, run.description.executed).data):
+                dataset = catalogue.open_dataset(args, catalogue.hparams(args), replace(job.execution, fast=True))
+            if change := data_change(run.description, dataset):
+                cause = f"{name} has changed since the runs in this folder were trained: {change:.400}."
+                yield WarningRecord(
+                    "data", cause, "They are not trained again. Restore it, or use another --output_dir."
+                )
+
+
+def check_same_data(jobs: list[Job], existing: list[Existing], catalogue: Catalogue, root: Path) -> None:
+    """Finished runs would be taken for done on data that they never saw."""
+    for job in {job.given["dataset"]: job for job in jobs}.values():
+        args = job.args
+        earlier = [run.description for run in existing if run.args.get("dataset") == args["dataset"]]
+        names = catalogue.environment_names(args["dataset"], args["data_dir"])
+        found = [
+            f"its environments were {list(d.environments)} and are now {names}"
+            if list(d.environments) != names
+            else None
+            for d in earlier
+            if d.environments and args["dataset"] == "Folders"
+        ]
+        if not any(found) and (printed := [d for d in earlier if d.data and d.data.files]):
+            dataset = catalogue.open_dataset(args, catalogue.hparams(args), job.execution)
+            kinds = {(d.data, d.classes, d.environments): d for d in printed}.values()
+            found = [data_change(description, dataset) for description in kinds]
+        if found and all(found):
+            raise UserError(
+                f"{args['dataset']} in {args['data_dir']} has changed since the runs in {root} were trained: "
+                f"{found[0]!s:.400}. Restore the data, or use another --output_dir."
+            )
