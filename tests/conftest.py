@@ -1,6 +1,7 @@
 import gzip
 import os
 import signal
+import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -101,6 +102,31 @@ def in_workers(monkeypatch):
 
     monkeypatch.setattr(pool._Worker, "give", lambda worker, task: give(worker, partial(patched_task, task, patches)))
     return patches
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    """Installs a module with entry points in this process, or installs it anew after an edit."""
+    from support import install
+
+    from domainbed_sharp.algorithms.recipe import AVERAGERS, STEP_RULES
+    from domainbed_sharp.bounds.registered import BOUNDS
+    from domainbed_sharp.measures import MEASURES
+
+    (home := tmp_path / ".site").mkdir()
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    builtin = [(registry, dict(registry)) for registry in (MEASURES, BOUNDS, STEP_RULES, AVERAGERS)]
+
+    def call(module, entry_points):
+        install(home, module, entry_points)
+        monkeypatch.syspath_prepend(home)
+        sys.modules.pop("mine", None)
+        for registry, entries in builtin:
+            monkeypatch.setattr(registry, "_entries", dict(entries))
+            monkeypatch.setattr(registry, "_loaded", False)
+
+    yield call
+    sys.modules.pop("mine", None)
 
 
 @pytest.fixture

@@ -23,11 +23,12 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
+from domainbed_sharp import load_results
 from domainbed_sharp.algorithms.composite import Composite
 from domainbed_sharp.algorithms.interface import SourceDomains
 from domainbed_sharp.data.splits import Split
 from domainbed_sharp.scripts.main import run
-from domainbed_sharp.state.isolation import seed_everything
+from domainbed_sharp.state.isolation import forked_generators, seed_everything
 
 ROOT = Path(__file__).parent.parent
 TINY = ["--engine", "standalone", "--dataset", "RotatedMNIST5k", "--steps", "12", "--checkpoint_freq", "5"]
@@ -224,6 +225,32 @@ def cells(dbsharp, folder, *flags):
         io.StringIO(dbsharp("collect_results", "--input_dir", folder, "--format", "csv", *flags).out)
     )
     return {(r["selection"], r["dataset"], r["algorithm"], r["test_env"], r["metric"]): r for r in table}
+
+
+def warned(*folders):
+    """The sweep's warnings by kind."""
+    return {each["kind"]: each for each in load_results(folders).attrs["warnings"]}
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def install(folder, module, entry_points):
+    """Make `folder` hold an installed package, for a process that has it on its path."""
+    (folder / "mine.py").write_text(module)
+    (metadata := folder / "mine-1.dist-info").mkdir(exist_ok=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(entry_points)
+
+
+def local_network(folder, seed):
+    """A small timm model with random weights, as `local-dir:` reads one."""
+    import timm
+
+    with forked_generators(seed):
+        timm.models._hub.save_for_hf(timm.create_model("test_resnet"), folder, safe_serialization=True)
+    return f"timm:local-dir:{folder}"
 
 
 def level(target, source=0.9, env=0, n_envs=4):

@@ -4,13 +4,20 @@ A cross-section runs by default. `pytest -m whole` runs the whole product.
 """
 
 import json
+from fnmatch import fnmatch
 from itertools import product
 
 import pytest
 import timm
+import torch
 import torchvision
+from scipy.stats import beta
 from support import few_photographs, rows, skip_what_the_checkout_cannot_run
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
+from domainbed_sharp import open_run
 from domainbed_sharp.bounds.registered import BOUNDS
 from domainbed_sharp.measures import MEASURES
 from domainbed_sharp.measures.readout import FREE_MEASURES
@@ -56,7 +63,7 @@ def rough(monkeypatch, algorithm):
 
 @pytest.mark.parametrize(("algorithm", "backbone", "loop", "precision"), CASES)
 @skip_what_the_checkout_cannot_run()
-def test_everything_has_a_value(host, test_data, rough, dbsharp, tmp_path, algorithm, backbone, loop, precision):
+def test_everything_has_its_value(host, test_data, rough, dbsharp, tmp_path, algorithm, backbone, loop, precision):
     if algorithm.split("+")[0] not in [*host.bases, "FAM"]:
         pytest.skip(f"{algorithm} is not in this checkout")
     few_photographs(test_data, tmp_path)
@@ -67,7 +74,7 @@ def test_everything_has_a_value(host, test_data, rough, dbsharp, tmp_path, algor
     if backbone == "resnet":
         # Its first layer is behind all the others, and vectors of all its weights would take most of the time.
         flags += ["--measure_params", "*network.conv1.weight"]
-    dbsharp("train", *flags, "--skip_model_save", "--output_dir", tmp_path / "run")
+    dbsharp("train", *flags, "--output_dir", tmp_path / "run")
     for row in rows(tmp_path / "run/sharpness.jsonl"):
         names = [*FREE_MEASURES, *(MEASURES if row["split"] == "in" else ())]
         assert all(isinstance(row[name], float) for name in names), row
@@ -76,3 +83,47 @@ def test_everything_has_a_value(host, test_data, rough, dbsharp, tmp_path, algor
     }
     assert values.keys() == {(name, loss) for name in BOUNDS for loss in BOUNDS[name].losses}
     assert None not in values.values()
+
+    opened = open_run(tmp_path / "run")
+    x, y = next(iter(DataLoader(opened.splits[0, "in"], 64)))
+    row = next(row for row in rows(tmp_path / "run/sharpness.jsonl") if (row["env"], row["split"]) == (0, "in"))
+    if torch.equal(opened.predict(x), opened.predict(x)):  # MTL predicts at random
+        expected = by_definition(opened.model, x, y, "*network.conv1.weight" if backbone == "resnet" else "*")
+        assert {name: row[name] for name in expected} == pytest.approx(expected, rel=2e-2, abs=1e-5)
+    wrong = round(len(y) * (1 - rows(tmp_path / "run/results.jsonl")[0]["env0_in_acc"]))
+    assert values["binomial", "zero_one"] == pytest.approx(
+        beta.isf(0.05, wrong + 1, len(y) - wrong) if wrong < len(y) else 1
+    )
+
+
+def by_definition(model, x, y, pattern):
+    """The target's measures by plain autograd, and `adaptive_worst` as its one step on two examples gives it."""
+    seen = []
+    hooks = [
+        m.register_forward_hook(lambda *call: seen.append(call)) for m in model.modules() if isinstance(m, nn.Linear)
+    ]
+    logits = model.predict(x).detach().double()
+    for hook in hooks:
+        hook.remove()
+    head, (features,), _ = seen[-1]
+    weight, p = head.weight.detach().double(), logits.softmax(1)
+    traces = torch.stack(
+        [f.square().sum() * (q.diag() - q.outer(q)) for f, q in zip(features.detach(), p, strict=True)]
+    ).mean(0)
+    others = logits.scatter(1, y[:, None], -torch.inf).amax(1)
+    found = {
+        "relative_flatness": (weight @ weight.T * traces).sum().item(),
+        "kappa": (weight.square().sum() * traces.trace()).item(),
+        "loss": F.cross_entropy(logits, y).item(),
+        "entropy": torch.special.entr(p).sum(1).mean().item(),
+        "margin": (logits[range(len(y)), y] - others).mean().item(),
+        "top_class_share": logits.argmax(1).bincount().max().item() / len(y),
+    }
+    before = F.cross_entropy(model.predict(x[:2]).double(), y[:2])
+    before.backward()
+    with torch.no_grad():
+        for w in {w for name, w in model.named_parameters(remove_duplicate=False) if fnmatch(name, pattern)}:
+            w += 0 if w.grad is None else 0.002 * w.abs() * w.grad.sign()
+        return found | {
+            "adaptive_worst": max(0, (F.cross_entropy(model.predict(x[:2]).double(), y[:2]) - before).item())
+        }

@@ -78,7 +78,8 @@ def test_a_compiled_network_that_ran_before_the_hook_is_measured(host, dbsharp, 
         dbsharp("train", *DEBUG, *SMALL_MLP, "--fast", "--algorithm", name, "--output_dir", tmp_path / name)
     plain, compiled = ([row["kappa"] for row in rows(tmp_path / n / "sharpness.jsonl")] for n in ("ERM", "Compiled"))
     assert compiled == pytest.approx(plain, 1e-3)
-    assert all(row["value"] is not None for row in rows(tmp_path / "Compiled/bounds.jsonl"))
+    plain, compiled = ([row["value"] for row in rows(tmp_path / n / "bounds.jsonl")] for n in ("ERM", "Compiled"))
+    assert None not in plain and compiled == pytest.approx(plain, 1e-2)
 
 
 def test_a_new_bound_needs_one_registration(dbsharp, tmp_path, monkeypatch):

@@ -20,7 +20,9 @@ from support import (
 )
 
 from domainbed_sharp import load_results
+from domainbed_sharp.catalogues.domainbed.catalogue import stream_seed
 from domainbed_sharp.networks import arithmetic
+from domainbed_sharp.state.isolation import seed_everything
 from domainbed_sharp.sweep import pool
 
 QUICK = ["--bounds", "binomial"]
@@ -61,7 +63,17 @@ def test_bf16_trains_every_copy_in_half_and_measures_in_float32(host, dbsharp, s
     dbsharp("train", *flags, tmp_path / "fp32")
     half, full = (saved_weights(tmp_path / folder / "model.pkl") for folder in ("native", "fp32"))
     assert {k: (v.dtype, v.stride()) for k, v in half.items()} == {k: (v.dtype, v.stride()) for k, v in full.items()}
-    torch.testing.assert_close(half, full, atol=0.05, rtol=0.05)
+    seed_everything(0)
+    hparams = rows(tmp_path / "fp32/results.jsonl")[0]["hparams"]
+    host.datasets["Debug28"](None, [0], hparams)
+    for _ in range(2):
+        stream_seed()
+    with host.building(hparams):
+        start = host.make_algorithm(name, (3, 28, 28), 2, 2, hparams).state_dict()
+    kernels = [key for key in full if key in start and full[key].ndim > 1]
+    moves = [torch.cat([(state[key] - start[key]).flatten() for key in kernels]) for state in (half, full)]
+    assert 0 < moves[1].abs().max() < 0.01, "the first weights were not drawn as the run drew them"
+    assert 0 < (moves[0] - moves[1]).norm() < 0.6 * moves[1].norm()
     assert set(load_results([tmp_path / "native", tmp_path / "fp32"])["algorithm"]) >= {f"{name} [precision=bf16]"}
 
 

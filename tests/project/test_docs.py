@@ -5,7 +5,7 @@ import re
 import pytest
 from support import ROOT, blocks, command_lines, python, rows, slow
 
-from domainbed_sharp import bounds
+from domainbed_sharp import bounds, open_run
 from domainbed_sharp.scripts.main import COMMANDS, run
 from domainbed_sharp.sweep import commands
 from domainbed_sharp.sweep.spec import read_spec
@@ -33,7 +33,14 @@ def test_links(page):
 def test_quick_commands(page, dbsharp, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     printed = [dbsharp(*words).out for block in blocks(page, "bash quick") for words in command_lines(block)]
-    assert printed[-1]
+    runs = [path.parent for path in sorted(tmp_path.rglob("results.jsonl"))]
+    assert runs or f"MB in {tmp_path}" in printed[-1]
+    for folder in runs[:1]:
+        record, opened = rows(folder / "results.jsonl")[-1], open_run(folder)
+        (env,) = record["args"]["test_envs"]
+        right = [opened.predict(x[None]).argmax().item() == int(y) for x, y in opened.splits[env, "in"]]
+        assert record[f"env{env}_in_acc"] == pytest.approx(sum(right) / len(right), abs=0.002)
+        assert record[f"env{env}_in_acc"] > 0.2, "ten classes, so the example has learnt nothing"
 
 
 def test_python_examples(capsys):

@@ -1,15 +1,17 @@
-"""What 0.1.0 wrote still opens, repeats and continues, and programs that were written against it still run.
+"""What the releases wrote still opens, repeats and continues, and programs that were written against them still run.
 
-Everything in tests/released was written by commit 93be748, from within that folder. Never write it again.
+Commit 93be748 wrote tests/released, and c4f48d5 its folder 0.2.0, each from within that folder. Never write them again.
 """
 
+import csv
 import json
 import os
 import shutil
 
 import pytest
 import torch
-from support import ROOT, python, rows
+from PIL import Image
+from support import ROOT, cells, described, python, rows, warned
 
 from domainbed_sharp import load_results
 
@@ -101,3 +103,67 @@ def test_every_row_keeps_its_keys_and_every_bound_its_terms(released, dbsharp):
             for root in (released, RELEASED)
         )
         assert old and {name: keys - new[name] for name, keys in old.items() if keys - new[name]} == {}
+
+
+def test_the_folders_of_both_releases_give_the_cells_that_they_gave(dbsharp):
+    expected = list(csv.DictReader((RELEASED / "0.2.0/cells.csv").read_text().splitlines()))
+    found = {folder: cells(dbsharp, RELEASED / folder) for folder in {row["folder"] for row in expected}}
+    for row in expected:
+        folder, *key, mean = row.values()
+        assert float(found[folder][tuple(key)]["mean"]) == pytest.approx(float(mean), 1e-12), row
+    assert len(expected) == 190
+
+
+def test_a_program_of_the_second_release_prints_what_it_did():
+    expected = json.loads((RELEASED / "0.2.0/program_output.json").read_text())
+    expected = {key: pytest.approx(value, 1e-4) if type(value) is float else value for key, value in expected.items()}
+    found = json.loads(python("program.py", cwd=RELEASED / "0.2.0").stdout)
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.fixture
+def second(released, monkeypatch):
+    monkeypatch.chdir(released / "0.2.0")
+    return released / "0.2.0"
+
+
+def test_an_old_sweep_is_done_and_its_soup_is_fresh_until_a_member_goes(second, dbsharp):
+    launch = ["--spec", "sweep.toml", "--data_dir", "../pictures", "--output_dir", "sweep", "--skip_confirmation"]
+    printed = dbsharp("sweep", "launch", *launch).err
+    assert "2 done" in printed and "older code" not in printed and "out of date" not in printed
+    assert "1 up to date" in dbsharp("combine", "--input_dir", "sweep", "--method", "soup", "--bn_batches", 5).out
+    assert "0 runs measured" in dbsharp("measure", "--input_dir", "sweep", "--bounds", "atc").out
+    shutil.rmtree(member := next(second.glob("sweep/*/model_best.pkl")).parent)
+    assert f"{member.name} is gone" in warned("sweep")["outdated"]["cause"]
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_an_old_sheet_certifies_and_keeps_its_labels_only_on_its_own_pictures(second, dbsharp, same):
+    def certificate():
+        return json.loads(dbsharp("certify", "--input_dir", "labelled", "--format", "json").out)
+
+    expected = json.loads((second / "certificate.json").read_text())
+    expected["value"] = pytest.approx(expected["value"])
+    assert certificate() == expected
+    images = shutil.copytree("../pictures/a", second / "new")
+    if not same:
+        Image.new("RGB", (12, 12)).save(images / "dog/1.png")
+    flags = ["--run", expected["run"], "--images", images, "--output_dir", "labelled"]
+    printed = dbsharp("predict", *flags, status=0 if same else 2)
+    assert "keeps its sample" in printed.out if same else "without a fingerprint" in printed.err
+    assert certificate() == expected | ({"images": str(images)} if same else {})
+
+
+def test_a_state_of_another_release_is_set_aside_and_its_run_trained_again(stopped, dbsharp, tmp_path):
+    spec = 'engine = "standalone"\ntest_envs = [0]\nn_trials = 1\nn_hparams = 1\nsteps = 3\n[hook]\nbounds = []'
+    (tmp_path / "spec.toml").write_text(spec)
+    launch = ["sweep", "launch", "--spec", tmp_path / "spec.toml", "--output_dir", tmp_path, "--skip_confirmation"]
+    flags = dbsharp(*launch, "--command_launcher", "dummy").out.split()[3:]
+    stopped(*flags, steps=2)
+    (state,) = tmp_path.glob("*/state.pt")
+    state.write_text("classes that have moved")
+    old = described(state.parent) | {"versions": {"domainbed_sharp": "0.2.0"}}
+    (state.parent / "run.json").write_text(json.dumps(old))
+    assert "Their states are set aside" in dbsharp(*launch).err
+    assert [row["step"] for row in rows(state.parent / "results.jsonl")] == [0, 2] and (state.parent / "done").exists()
+    assert (state.parent / "state_of_another_release.pt").read_text() == "classes that have moved"

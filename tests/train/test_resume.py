@@ -162,7 +162,8 @@ def test_a_state_saved_under_other_settings_is_refused_by_name(
         (tmp_path / "other/state.pt").replace(folder / "state.pt")
         cause = "seed was 5 and is now 0"
     before = files_of(folder)
-    assert cause in dbsharp("train", *photographs, *more, "--output_dir", folder, status=2).err
+    printed = dbsharp("train", *photographs, *more, "--output_dir", folder, status=2).err
+    assert cause in printed and "Nothing was changed" not in printed  # run.json keeps the refusal, for `sweep status`
     assert files_of(folder) == before
 
 

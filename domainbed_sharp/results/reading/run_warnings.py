@@ -30,7 +30,7 @@ def run_warnings(
         yield WarningRecord("diverged", cause, "Lower the learning rate, or narrow the search if they are many.")
     for name, size in measured.samples.items():
         if size and size < (needed := measured.quantities[name].min_samples):
-            cause = f"{name} was taken on {size} examples of each environment, which is too few: it is mostly noise."
+            cause = f"{name} was taken on {size} examples of each environment, which is too few for a stable value."
             yield WarningRecord("few_samples", cause, f"Run `dbsharp measure --measure_samples {needed}`, or more.")
     if folder.has_other_weights(description):
         cause = "Some measures and bounds are out of date: model.pkl has changed since they were taken."

@@ -17,9 +17,7 @@ from domainbed_sharp.results.analysis.selection import RULES
 from domainbed_sharp.results.tables.formats import latex
 
 
-def write_legacy(
-    results: Results, directory: Path, tex: bool, auto_lr: bool, warnings: list[WarningRecord]
-) -> list[WarningRecord]:
+def write_legacy(results: Results, directory: Path, tex: bool, auto_lr: bool) -> list[WarningRecord]:
     path = directory / ("results.tex" if tex else "results.txt")
     try:
         files.write_bytes(path, legacy_tables(results, tex, auto_lr).encode(errors="backslashreplace"))
@@ -30,7 +28,7 @@ def write_legacy(
     return []
 
 
-def legacy_tables(results: Results, tex: bool, auto_lr: bool, warnings: list[WarningRecord]) -> str:
+def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
     total = f"Total records: {results.n_records}"
     preamble = [r"\documentclass{article}", r"\usepackage{booktabs}", r"\usepackage{adjustbox}", r"\begin{document}"]
     lines = [*preamble, r"\section{Full DomainBed results}", f"% {total}"] if tex else [total]
