@@ -89,7 +89,8 @@ class Execution:
 
     def numerics(self) -> dict[str, Any]:
         """The settings that change the numbers. The loop and the device do not count."""
-        return {name: getattr(self.settled(), name) for name in FLAGS if name != "loop"}
+        settled = self.settled()
+        return {name: getattr(settled, name) for name in FLAGS if name != "loop"}
 
     def differences(self, other: "Execution") -> list[str]:
         """The flags with which this was trained, where `other` would give different numbers."""

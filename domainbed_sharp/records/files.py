@@ -55,11 +55,13 @@ def open_text(path: Path, errors: str = "replace") -> TextIO:
         return path.open(encoding=json.detect_encoding(file.read(4)), errors=errors)
 
 
-def too_deep(value: Any, allowed: int = MAX_NESTING) -> bool:
-    if not isinstance(value, (dict, list)):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return allowed == 0 or any(too_deep(child, allowed - 1) for child in children)
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [child for own in children for child in own if type(child) in (dict, list)]):
+            return False
+    return True
 
 
 def parse_object(text: str) -> Row:

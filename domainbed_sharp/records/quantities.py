@@ -11,6 +11,7 @@ from domainbed_sharp.records.settings import HookSettings
 Direction = Literal["lower", "higher", "neither"]
 Split = Literal["source", "target", "neither"]
 Role = Literal["main", "further", "check"]
+_CHOICES = {"better": get_args(Direction), "split": get_args(Split), "role": get_args(Role)}
 CLEAN = "_clean"  # after the name of what was measured without augmentation
 
 
@@ -29,9 +30,9 @@ class Quantity:
     min_samples: Index = 0
 
     def __post_init__(self) -> None:
-        for name, kind in (("better", Direction), ("split", Split), ("role", Role)):
-            if getattr(self, name) not in get_args(kind):
-                raise UserError(unknown(f"value of a Quantity's `{name}`,", str(getattr(self, name)), get_args(kind)))
+        for name, allowed in _CHOICES.items():
+            if getattr(self, name) not in allowed:
+                raise UserError(unknown(f"value of a Quantity's `{name}`,", str(getattr(self, name)), allowed))
         if type(self.version) is not int or self.version < 1:
             raise UserError(f"A Quantity's version is a whole number from 1 up, not {self.version!r}.")
 

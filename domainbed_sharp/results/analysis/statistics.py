@@ -63,11 +63,11 @@ def kendall(x: NDArray, y: NDArray, counts: NDArray, units: NDArray | None = Non
     ranks = [np.unique(values, return_inverse=True)[1] for values in (x, y)]
     exact = len(used) <= EXACT_UNITS
     weights = np.eye(len(used))[units] if exact else np.ones((len(x), 1))
-    sums = []
+    sums, drawn = [], counts[:, used].astype(float) if exact else counts
     for by_point in (_concordance(ranks[0], ranks[1], weights), *(_untied(rank, weights) for rank in ranks)):
         by_unit = _totals(units, by_point)
         if exact:
-            sums.append(((counts[:, used] @ by_unit) * counts[:, used]).sum(1))
+            sums.append(np.einsum("ij,ij->i", drawn @ by_unit, drawn))
         else:
             slopes = np.zeros(counts.shape[1], np.float32)
             slopes[used] = by_unit[:, 0]

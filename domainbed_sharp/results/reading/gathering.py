@@ -53,8 +53,13 @@ def _read_all(folders: list[RunFolder], read: Callable[[RunFolder], Reading], fo
         yield from map(read, folders)
         return
     # The records hold no cycles, and the collector would walk them again and again.
-    with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("fork"), gc.disable) as processes:
-        yield from processes.map(read, folders, chunksize=50)
+    gc.disable()
+    try:
+        with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("fork")) as processes:
+            yield from processes.map(read, folders, chunksize=50)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _reached_its_end(run: RunData) -> bool:
