@@ -36,7 +36,7 @@ def _declared(text: Any) -> dict[str, dict[str, Any]]:
 
 
 def _texts(frame: pd.DataFrame) -> Iterable[Any]:
-    return frame["quantities"].unique() if "quantities" in frame else ()
+    return dict.fromkeys(frame["quantities"].to_numpy()) if "quantities" in frame else ()
 
 
 def quantity_of(frame: pd.DataFrame, name: str) -> Quantity:
