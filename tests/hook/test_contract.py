@@ -26,7 +26,8 @@ from domainbed_sharp.results.reading.domainbed_names import _ALGORITHMS
 BACKBONES = {
     "mlp": ("Debug28", {"backbone": "mlp"}),
     "cnn": ("Debug28", {}),
-    "resnet": ("PACS", {"resnet18": True, "resnet50_augmix": False, "image_size": 16}),
+    # At 16 pixels its last stage would meet torch's wrong bf16 gradient on a CPU; see docs/speed.md.
+    "resnet": ("PACS", {"resnet18": True, "resnet50_augmix": False, "image_size": 32}),
     "transformer": ("PACS", {"backbone": "timm:test_vit", "image_size": 32}),
 }
 # DomainBed's own code for these three does not run on a CPU with today's torch.
