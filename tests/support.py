@@ -244,13 +244,38 @@ def install(folder, module, entry_points):
     (metadata / "entry_points.txt").write_text(entry_points)
 
 
-def local_network(folder, seed):
+def local_network(folder, seed, name="test_resnet"):
     """A small timm model with random weights, as `local-dir:` reads one."""
     import timm
 
     with forked_generators(seed):
-        timm.models._hub.save_for_hf(timm.create_model("test_resnet"), folder, safe_serialization=True)
+        timm.models._hub.save_for_hf(timm.create_model(name), folder, safe_serialization=True)
     return f"timm:local-dir:{folder}"
+
+
+def local_clip(folder, seed):
+    """A CLIP with three small blocks and random weights, for pictures of 32 pixels."""
+    open_clip = pytest.importorskip("open_clip")
+    vision = {"image_size": 32, "layers": 3, "width": 24, "head_width": 8, "patch_size": 8}
+    text = {"context_length": 16, "vocab_size": 49408, "width": 8, "heads": 2, "layers": 1}
+    config = {"embed_dim": 12, "vision_cfg": vision, "text_cfg": text}
+    folder.mkdir(exist_ok=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    with forked_generators(seed):
+        torch.save(open_clip.CLIP(**config).state_dict(), folder / "open_clip_pytorch_model.bin")
+    return f"clip:local-dir:{folder}"
+
+
+def coloured_tree(root, count=6):
+    """Folders whose pictures differ in their mean colour, so that a small random network tells them apart."""
+    generator = np.random.default_rng(0)
+    for domain in "abc":
+        for label, name in enumerate(("cat", "dog", "alarm_clock", "house")):
+            (root / domain / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = generator.integers(100, size=(20, 28, 3)) + 150 * (np.arange(3) == label)
+                Image.fromarray(pixels.astype(np.uint8)).save(root / domain / name / f"{index}.png")
+    return root
 
 
 def level(target, source=0.9, env=0, n_envs=4):

@@ -1,4 +1,4 @@
-"""The interface of a weight averager, and SWA."""
+"""The interface of a weight averager, and those that need no validation."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +18,9 @@ class Averager(ABC):
     def __init__(self, hparams: Mapping[str, Any], n_steps: int) -> None:
         self.hparams = hparams
         self.n_steps = n_steps
+
+    def begin(self, weights: dict[str, Tensor]) -> None:  # noqa: B027
+        """Called once, with the first weights by name, in the order in which `observe` gets them."""
 
     @abstractmethod
     def observe(self, step: int, weights: list[Tensor], validation_loss: Callable[[], float]) -> None:
@@ -46,10 +49,10 @@ class Mean:
     """The running mean of some iterates."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count: float = 0
         self.weights: list[Tensor] = []
 
-    def add(self, weights: list[Tensor], count: int = 1) -> None:
+    def add(self, weights: list[Tensor], count: float = 1) -> None:
         """Include the mean `weights` of `count` further iterates."""
         if count and self.count:
             torch._foreach_lerp_(self.weights, weights, count / (self.count + count))
@@ -74,6 +77,49 @@ class SWA(Averager):
 
     def average(self) -> list[Tensor] | None:
         return self._mean.weights or None
+
+    def candidates(self) -> int:
+        return 1
+
+
+class WiSE(Averager):
+    """(1 − α) times the first weights plus α times the trained ones (Wortsman et al., 2022)."""
+
+    search_space = (HParam("wise_alpha", 0.5, high=1),)
+
+    def begin(self, weights: dict[str, Tensor]) -> None:
+        # LoRA's B starts at zero, so the weights W + BA are mixed exactly by mixing B alone.
+        self._start = [None if name.endswith("lora_a") else weight.clone() for name, weight in weights.items()]
+        self._last: list[Tensor] = []
+
+    def observe(self, step: int, weights: list[Tensor], validation_loss: Callable[[], float]) -> None:
+        self._last = weights  # no copy, since the average is asked for before the next step
+
+    def average(self) -> list[Tensor] | None:
+        pairs = zip(self._start, self._last, strict=False)
+        return [
+            last if start is None else start.lerp(last, self.hparams["wise_alpha"]) for start, last in pairs
+        ] or None
+
+    def candidates(self) -> int:
+        return 1
+
+
+class BMA(Averager):
+    """The mean of the first weights and every iterate, weighted by a Beta(β, β) density (Shu et al., 2023)."""
+
+    search_space = (HParam("bma_beta", 0.5, low=0.01, high=10),)
+
+    def begin(self, weights: dict[str, Tensor]) -> None:
+        self._mean = Mean()
+        self.observe(-1, list(weights.values()), float)
+
+    def observe(self, step: int, weights: list[Tensor], validation_loss: Callable[[], float]) -> None:
+        place = min(step + 1.5, self.n_steps + 0.5) / (self.n_steps + 1)
+        self._mean.add(weights, (place * (1 - place)) ** (self.hparams["bma_beta"] - 1))
+
+    def average(self) -> list[Tensor]:
+        return self._mean.weights
 
     def candidates(self) -> int:
         return 1

@@ -1,8 +1,9 @@
-"""A base algorithm with a step rule, an averager or both."""
+"""A base algorithm with a step rule, an averager, a schedule or a margin."""
 
 import copy
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch.nn import functional as F
 
 from domainbed_sharp.algorithms import batch_norm, soundness
 from domainbed_sharp.algorithms.interface import Minibatches, SourceDomains
+from domainbed_sharp.algorithms.optimization import at_step
 from domainbed_sharp.algorithms.recipe import AVERAGERS, STEP_RULES, Recipe
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.state.isolation import assign_buffer, assign_weights, evaluating, forked_generators
 from domainbed_sharp.state.patching import patched
+from domainbed_sharp.state.weights import copy_model
 
 _OWN = ("base", "averaged", "hparams", "training")
 
@@ -26,14 +29,18 @@ class Composite(nn.Module):
     What training needs beyond that is in its attributes, which a snapshot saves.
     """
 
-    def __init__(self, base: Any, recipe: Recipe, hparams: Mapping[str, Any]) -> None:
+    def __init__(
+        self, base: Any, recipe: Recipe, hparams: Mapping[str, Any], stepping: Mapping[str, Any] | None = None
+    ) -> None:
+        """`stepping` has the schedule and the margin, where those hyper-parameters are ours and not a fork's."""
         super().__init__()
+        self._stepping = stepping
         self.base = base
         self.hparams = hparams
         self._recipe = recipe
         self._rule = STEP_RULES[recipe.step_rule](hparams) if recipe.step_rule else None
         # Copied now: after a step, some algorithms hold tensors that cannot be.
-        self.averaged = copy.deepcopy(base) if recipe.averager else None
+        self.averaged = copy_model(base) if recipe.averager else None
         self._names = [name for name, _ in base.named_parameters()]
         self._step = 0
         self._stale = False
@@ -70,13 +77,15 @@ class Composite(nn.Module):
             soundness.check_one_step(self._recipe.base, self.base, sources)
         if self._recipe.averager:
             self._averager = AVERAGERS[self._recipe.averager](self.hparams, sources.n_steps)
+            self._averager.begin({name: weight.detach() for name, weight in self.base.named_parameters()})
 
     def update(self, minibatches: Minibatches, *args: Any, **kwargs: Any) -> dict[str, float]:
-        if self._rule:
-            with patched(torch.amp.GradScaler, "scale", _refuse_scaling):
-                logged = self._rule.update(self.base, minibatches, *args, **kwargs)
-        else:
-            logged = self.base.update(minibatches, *args, **kwargs)
+        with at_step(self._step, self._sources.n_steps, self._stepping, self.base) if self._stepping else nullcontext():
+            if self._rule:
+                with patched(torch.amp.GradScaler, "scale", _refuse_scaling):
+                    logged = self._rule.update(self.base, minibatches, *args, **kwargs)
+            else:
+                logged = self.base.update(minibatches, *args, **kwargs)
         if self.averaged is not None:
             live = dict(self.base.named_parameters())
             self._averager.observe(self._step, [live[n].detach() for n in self._names], self._validation_loss)

@@ -49,6 +49,7 @@ class HParam:
 
     def __str__(self) -> str:
         notes = [f"{dataset} {value}" for dataset, value in (self.by_dataset or {}).items()]
+        notes += [" or ".join(map(str, self.allowed))] if self.allowed and self.default is None else []
         if self.search is not None:
             notes.append(f"search {self.search.__doc__ or 'random' if callable(self.search) else self.search}")
         return f"{self.name}={self.default}" + (f" ({'; '.join(notes)})" if notes else "")

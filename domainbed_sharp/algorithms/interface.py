@@ -71,16 +71,15 @@ def before_step(action: Callable[[torch.optim.Optimizer], None]) -> Iterator[Non
         handle.remove()
 
 
-def trial_update(base: Any, minibatches: Minibatches) -> bool:
-    """Update with DomainBed's arguments, or a fork's fewer. False if it needs others, which only its script has."""
+def trial_update(base: Any, minibatches: Minibatches) -> dict[str, Any] | None:
+    """Update with DomainBed's arguments, or a fork's fewer. None if it needs others, which only its script has."""
     for arguments in ((minibatches, [x for x, _ in minibatches]), (minibatches,)):
         try:
             inspect.signature(base.update).bind(*arguments)
         except TypeError:
             continue
-        base.update(*arguments)
-        return True
-    return False
+        return base.update(*arguments) or {}
+    return None
 
 
 def stepped_parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:

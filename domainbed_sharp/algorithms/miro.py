@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from torch.nn import functional as F
 from domainbed_sharp.algorithms.hparams import HParam
 from domainbed_sharp.algorithms.interface import Minibatches, inputs_and_labels
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.networks.tuning import is_attention
+from domainbed_sharp.records import revisions
 
 FIRST_VARIANCE, LEAST_VARIANCE = 0.1, 1e-5
 VARIANCE_SPEEDUP = 10  # of the learning rate
@@ -76,42 +79,46 @@ def _penalty(live: Tensor, frozen: Tensor, spread: Tensor) -> Tensor:
     return (squares / variance + variance.log()).mean() / 2
 
 
-class Watched(NamedTuple):
-    layers: list[nn.Module]
-    channel_axis: int
+def watched_layers(featurizer: nn.Module) -> list[tuple[nn.Module, int]]:
+    """The stem, then a ResNet's stages or four evenly spaced blocks of a transformer, each with its axis of channels.
+
+    A layer that only frozen weights lead to cannot move, and is left out.
+    """
+    frozen = getattr(featurizer, "frozen", None)
+    still = (
+        {featurizer.get_submodule(f"network.{name}".rstrip(".")) for name in frozen.modules}
+        if frozen and frozen.prefix
+        else ()
+    )
+    return [(layer, axis) for layer, axis in _layers(featurizer) if layer not in still]
 
 
-def watched_layers(featurizer: nn.Module) -> Watched:
-    """A ResNet's stem and stages, or four evenly spaced blocks of a transformer."""
+def _layers(featurizer: nn.Module) -> list[tuple[nn.Module, int]]:
     for module in featurizer.modules():
         children = list(module.named_children())
         stages = [index for index, (name, _) in enumerate(children) if re.fullmatch(r"layer\d", name)]
         if len(stages) > 1 and stages[0]:
-            return Watched([children[index][1] for index in (stages[0] - 1, *stages)], 1)
-    blocks = [m for m in featurizer.modules() if not _attends(m) and any(map(_attends, m.children()))]
+            return [(children[index][1], 1) for index in (stages[0] - 1, *stages)]
+    blocks = [m for m in featurizer.modules() if not is_attention(m) and any(map(is_attention, m.children()))]
     if not blocks:
         raise UserError(
             "MIRO keeps the stages of a pretrained ResNet, or the blocks of a transformer, close to their start, and "
             'this network has neither. Use a backbone such as "timm:resnet18.a1_in1k".'
         )
     ends = {math.ceil(len(blocks) * quarter / 4) for quarter in range(1, 5)}
-    return Watched([blocks[end - 1] for end in sorted(ends)], -1)
-
-
-def _attends(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Attention")
+    stems = [(module, 1) for module in featurizer.modules() if isinstance(module, nn.Conv2d)][:1]
+    return (stems if stems and revisions.applies("miro_stem") else []) + [(blocks[end - 1], -1) for end in sorted(ends)]
 
 
 @contextmanager
 def _outputs(featurizer: nn.Module) -> Iterator[list[Tensor]]:
     """Those of the watched layers within the block, with the channels last."""
     found: list[Tensor] = []
-    layers, axis = watched_layers(featurizer)
 
-    def keep(module: nn.Module, args: Any, output: Any) -> None:
+    def keep(axis: int, module: nn.Module, args: Any, output: Any) -> None:
         found.append((output if isinstance(output, Tensor) else output[0]).movedim(axis, -1))
 
     with ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(layer.register_forward_hook(keep))
+        for layer, axis in watched_layers(featurizer):
+            stack.enter_context(layer.register_forward_hook(partial(keep, axis)))
         yield found

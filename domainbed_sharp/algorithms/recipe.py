@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from domainbed_sharp.algorithms import soundness
-from domainbed_sharp.algorithms.averaging import SWA, Averager
+from domainbed_sharp.algorithms.averaging import BMA, SWA, Averager, WiSE
 from domainbed_sharp.algorithms.batch_norm import BN_BATCHES
 from domainbed_sharp.algorithms.conv_rsc import ConvRSC
 from domainbed_sharp.algorithms.fam import FAM
@@ -14,15 +14,18 @@ from domainbed_sharp.algorithms.interface import StepRule
 from domainbed_sharp.algorithms.miro import MIRO
 from domainbed_sharp.algorithms.sam import ASAM, GSAM, SAGM, SAM
 from domainbed_sharp.algorithms.swad import SWAD
+from domainbed_sharp.algorithms.zero_shot import ZeroShot
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.registry import Registry
 
 STEP_RULES: Registry[type[StepRule]] = Registry(
     "step rule", "step_rules", StepRule, {"SAM": SAM, "ASAM": ASAM, "GSAM": GSAM, "SAGM": SAGM, "FAM": FAM}
 )
-AVERAGERS: Registry[type[Averager]] = Registry("averager", "averagers", Averager, {"SWA": SWA, "SWAD": SWAD})
+AVERAGERS: Registry[type[Averager]] = Registry(
+    "averager", "averagers", Averager, {"SWA": SWA, "SWAD": SWAD, "WiSE": WiSE, "BMA": BMA}
+)
 # Bases of our own. Each is mixed into the catalogue's ERM, which gives it a network and an optimiser.
-BASES: dict[str, Any] = {"ConvRSC": ConvRSC, "MIRO": MIRO}
+BASES: dict[str, Any] = {"ConvRSC": ConvRSC, "MIRO": MIRO, "ZeroShot": ZeroShot}
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Recipe:
                 f"The algorithm {name[:80]!r} is not of the form BASE[+STEP][+AVERAGER], as in CORAL+SAM+SWAD. "
                 f"Step rules: {', '.join(STEP_RULES)}. Averagers: {', '.join(AVERAGERS)}."
             )
+        if base == "ZeroShot" and base not in catalogue_bases and (step_rule or averager):
+            raise UserError(f"ZeroShot trains nothing, so it takes no {step_rule or averager}.")
         return cls(base, step_rule, averager, base not in catalogue_bases)
 
     def base_class(self, catalogue_bases: Mapping[str, type]) -> type:
@@ -69,6 +74,10 @@ class Recipe:
     def known_base(self) -> bool:
         """Whether we know how it trains and predicts, or have to try that out."""
         return self.own_base or self.base in soundness.SOUND or self.base in soundness.UNSOUND
+
+    @property
+    def is_untrained(self) -> bool:
+        return self.own_base and self.base == "ZeroShot"
 
     def search_space(self) -> list[HParam]:
         """The hyper-parameters that we add to the base's."""

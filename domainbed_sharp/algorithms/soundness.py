@@ -1,6 +1,5 @@
 """Which bases a step rule may wrap: those with one objective and one optimiser step."""
 
-import copy
 from itertools import islice
 from typing import Any
 
@@ -10,6 +9,7 @@ from domainbed_sharp.algorithms.interface import SourceDomains, before_step, ste
 from domainbed_sharp.algorithms.two_pass import not_one_step
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.state.isolation import forked_generators
+from domainbed_sharp.state.weights import copy_model
 
 SOUND = frozenset(
     {"ERM", "Mixup", "CORAL", "MMD", "SD", "IRM", "VREx", "IB_ERM", "IB_IRM", "EQRM", "RDM", "IGA", "CAD"}
@@ -41,7 +41,7 @@ def unsound_reason(name: str, base: type) -> str | None:
 
 def check_one_step(name: str, base: Any, sources: SourceDomains) -> None:
     """Train a copy of a fork's algorithm for a few updates, and count its optimiser steps."""
-    trial = copy.deepcopy(base)
+    trial = copy_model(base)
     steps: list[frozenset[int]] = []
 
     def count(optimizer: torch.optim.Optimizer) -> None:
@@ -49,7 +49,7 @@ def check_one_step(name: str, base: Any, sources: SourceDomains) -> None:
 
     with forked_generators(sources.seed), before_step(count):
         for done, minibatches in enumerate(islice(sources.minibatches(sources.seed), 3), start=1):
-            if not trial_update(trial, minibatches):
+            if trial_update(trial, minibatches) is None:
                 return  # the rule itself still counts the steps of each update
             if len(steps) != done:
                 raise UserError(not_one_step(name, "none" if len(steps) < done else "several"))

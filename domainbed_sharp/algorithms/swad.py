@@ -60,7 +60,7 @@ class SWAD(Averager):
             self._extend(segment, loss <= self._threshold)
             return
         if len(self._window) == self._window.maxlen:
-            self._before += self._window[0][0].count
+            self._before += int(self._window[0][0].count)
         self._window.append((segment, loss))
         losses = [value for _, value in self._window]
         if len(losses) == self._window.maxlen and math.isfinite(sum(losses)) and losses[0] == min(losses):

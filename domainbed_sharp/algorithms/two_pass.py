@@ -1,7 +1,7 @@
 """Step rules that take a second gradient at perturbed weights, on top of any base's own `update()`."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -80,6 +80,7 @@ def _first_pass(base: Any, update: Callable[[], Any]) -> tuple[list[Tensor], lis
     # A fork's algorithm may count its steps in a plain attribute.
     attributes = dict(vars(base))
     tensors = [(v, v.clone()) for v in attributes.values() if isinstance(v, Tensor) and v.grad_fn is None]
+    schedules = [(table, dict(table)) for table in _schedule_tables(attributes.values())]
     try:
         with forked_generators(), before_step(interrupt):
             update()
@@ -89,12 +90,26 @@ def _first_pass(base: Any, update: Callable[[], Any]) -> tuple[list[Tensor], lis
     finally:
         buffers.restore()
         vars(base).update(attributes)
+        for table, before in schedules:
+            table.update(before)
         for tensor, value in tensors:
             tensor.data.copy_(value)
     grads: list[Any] = [param.grad for param in params]
     for param in params:
         param.grad = None
     return params, grads, first_buffers
+
+
+def _schedule_tables(values: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    """Where the schedulers among `values` keep their step, and the optimisers their rates."""
+    for value in values:
+        if isinstance(value, torch.optim.Optimizer):
+            yield from value.param_groups
+        elif isinstance(value, (list, tuple)) and len(value) < 100:
+            yield from _schedule_tables(value)
+        elif hasattr(value, "step") and isinstance(getattr(value, "optimizer", None), torch.optim.Optimizer):
+            yield vars(value)
+            yield from _schedule_tables(vars(value).values())
 
 
 def not_one_step(base: str, count: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ from domainbed_sharp.algorithms.interface import Minibatches, inputs_and_labels
 from domainbed_sharp.catalogues.catalogue import Catalogue, Key, Streams
 from domainbed_sharp.data import DATASETS
 from domainbed_sharp.data.splits import Batch, Split
-from domainbed_sharp.networks.backbone import Backbone
+from domainbed_sharp.networks.factory import Networks
 from domainbed_sharp.records.job import seed_hash
 
-PRETRAINED: ContextVar[bool] = ContextVar("pretrained", default=True)
+_networks: ContextVar[Networks | None] = ContextVar("networks", default=None)
 
 # DomainBed's defaults and ranges, by the dataset that ours is like.
 SEARCH_SPACES = {
@@ -44,8 +45,10 @@ class ERM(nn.Module):
     def __init__(self, input_shape: Sequence[int], n_classes: int, n_domains: int, hparams: dict[str, Any]) -> None:
         super().__init__()
         self.hparams = hparams
-        self.featurizer = Backbone(input_shape, hparams, PRETRAINED.get())
-        self.classifier = nn.Linear(self.featurizer.n_outputs, n_classes)
+        networks = _networks.get() or Networks(hparams)
+        self.featurizer: Any = networks.featurizer(input_shape, hparams)
+        sizes: tuple[Any, int] = self.featurizer.n_outputs, n_classes
+        self.classifier = networks.classifier(*sizes, partial(nn.Linear, *sizes))
         self.optimizer = torch.optim.Adam(self.parameters(), hparams["lr"], weight_decay=hparams["weight_decay"])
 
     def update(self, minibatches: Minibatches, unlabeled: Any = None) -> dict[str, float]:
@@ -71,12 +74,12 @@ class BuiltIn(Catalogue):
         return draw((*SEARCH_SPACES[dataset], *EVERY_DATASET), dataset, seed)
 
     @contextmanager
-    def building(self, hparams: Mapping[str, Any], pretrained: bool = True) -> Iterator[None]:
-        token = PRETRAINED.set(pretrained)
+    def building_with(self, networks: Networks, hparams: Mapping[str, Any]) -> Iterator[None]:
+        token = _networks.set(networks)
         try:
             yield
         finally:
-            PRETRAINED.reset(token)
+            _networks.reset(token)
 
     def streams(self, splits: dict[Key, Split], args: Mapping[str, Any], hparams: Mapping[str, Any]) -> Streams:
         return {

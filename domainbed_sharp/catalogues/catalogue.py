@@ -1,8 +1,11 @@
 """What a catalogue provides, and what is built on that in the same way for both."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cache
 from importlib.metadata import version
 from platform import python_version
 from typing import Any, Literal
@@ -12,23 +15,37 @@ from torch import Tensor
 
 from domainbed_sharp import __version__
 from domainbed_sharp.algorithms import hparams as hparams_module
+from domainbed_sharp.algorithms import optimization
 from domainbed_sharp.algorithms.composite import Composite
-from domainbed_sharp.algorithms.recipe import AVERAGERS, STEP_RULES, Recipe
-from domainbed_sharp.catalogues.code import plugin_prints
+from domainbed_sharp.algorithms.recipe import AVERAGERS, STEP_RULES, Recipe, every_hparam
+from domainbed_sharp.algorithms.zero_shot import untrained_hparams
+from domainbed_sharp.catalogues.code import function_prints, plugin_prints
 from domainbed_sharp.data.environments import Environments, split_environments
 from domainbed_sharp.data.features import FrozenFeatures
 from domainbed_sharp.data.splits import Batch, Split
-from domainbed_sharp.data.transforms import MEAN, STD, imagenet_steps, resize_dataset
+from domainbed_sharp.data.transforms import MEAN, STD, imagenet_steps, replace_plain_transforms, resize_dataset
 from domainbed_sharp.errors import UserError, unknown
-from domainbed_sharp.networks.backbone import chosen_backbone, pretrained_prints
-from domainbed_sharp.networks.timm_models import own_inputs
+from domainbed_sharp.networks.factory import Networks
+from domainbed_sharp.networks.plan import chosen_backbone
+from domainbed_sharp.networks.python_modules import PythonModule
+from domainbed_sharp.networks.sources import pretrained_prints, source_of
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.fingerprints import Fingerprints, digest
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
-from domainbed_sharp.records.search import grid_point, searched_grid
+from domainbed_sharp.records.search import GRID_SEARCH, grid_point, searched_grid
 from domainbed_sharp.state.isolation import forked_generators
 
+OF_TRAINING = (
+    "tune",
+    "lr",
+    "weight_decay",
+    "batch_size",
+    "class_balanced",
+    "freeze_bn",
+    "nonlinear_classifier",
+    GRID_SEARCH,
+)
 Key = tuple[int, str]
 Streams = dict[Key, tuple[int, Tensor | None]]  # for each split that is trained on, its seed and its examples' weights
 
@@ -63,9 +80,22 @@ class Catalogue(ABC):
         """A block in which a known fault of the catalogue's own code is reported as that."""
         return nullcontext()
 
-    def building(self, hparams: Mapping[str, Any], pretrained: bool = True) -> AbstractContextManager[Any]:
-        """The block in which algorithms are built and trained, with the backbone that `hparams` names."""
-        return nullcontext()
+    @abstractmethod
+    def building_with(self, networks: Networks, hparams: Mapping[str, Any]) -> AbstractContextManager[Any]:
+        """The block in which algorithms get their featurizers and heads from `networks`."""
+
+    @contextmanager
+    def building(
+        self,
+        hparams: Mapping[str, Any],
+        pretrained: bool = True,
+        algorithm: str = "ERM",
+        networks: Networks | None = None,
+    ) -> Iterator[Networks]:
+        """The block in which algorithms are built and trained, on the network that `hparams` ask for."""
+        ours = self.our_hparams(hparams, algorithm)
+        with self.building_with(networks := networks or Networks(ours, pretrained), ours):
+            yield networks
 
     def adopting(self, adopt: Callable[[Any], Any]) -> AbstractContextManager[Any]:
         """Within `building`, a block in which each featurizer that is built goes through `adopt`."""
@@ -88,9 +118,30 @@ class Catalogue(ABC):
         """Where in --data_dir the dataset's tree of domain/class/picture lies, if it is one."""
         return "" if dataset == "Folders" else None
 
-    def network_hparams(self, hparams: Mapping[str, Any]) -> Mapping[str, Any]:
-        """`hparams` without a `backbone` that is the catalogue's own, and so not for us to read."""
+    def our_hparams(self, hparams: Mapping[str, Any], algorithm: str = "ERM") -> Mapping[str, Any]:
+        """`hparams` without those of our keys that the catalogue has itself, and that are so not for us to read."""
         return hparams
+
+    def why_unread(self, name: str, args: Mapping[str, Any], hparams: Mapping[str, Any]) -> str | None:
+        """Why the catalogue's own code does not act on this hyper-parameter in this run, if it does not."""
+        known = name in ("lr", "weight_decay", "batch_size", "class_balanced")
+        return None if known or (name, args["dataset"]) == ("data_augmentation", "Folders") else "nothing reads it"
+
+    def network_name(self, hparams: Mapping[str, Any], input_shape: tuple[int, ...]) -> str | None:
+        """Of the pretrained network that a run starts from, with the tag of its pretraining, where that is known."""
+        spec = str(hparams.get("frozen_features") or hparams.get("backbone"))
+        source = source_of(spec)
+        return f"{spec.partition(':')[0]}:{source.full_name()}" if source and source.name else None
+
+    def as_trained(self, job: Job) -> Job:
+        """ZeroShot takes one step that does nothing, and drops whatever is about training."""
+        args = job.args
+        if not self.recipe(args["algorithm"]).is_untrained:
+            return job
+        kept = untrained_hparams(parse_hparams(args["hparams"]), _of_training(self, args["dataset"]))
+        hparams = json.dumps(kept, sort_keys=True)
+        given = {name: value for name, value in job.given.items() if name != "checkpoint_freq"}
+        return replace(job, given=given | {"steps": 1, "hparams_seed": 0, "hparams": hparams})
 
     def open_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
         return self.dataset_class(args["dataset"])(args["data_dir"], args["test_envs"], hparams)
@@ -147,22 +198,24 @@ class Catalogue(ABC):
         return hparams["image_size"] if ours else None
 
     def _fit_to_network(self, dataset: Any, hparams: Mapping[str, Any]) -> None:
-        """A timm model gets the size and the normalisation that it was trained with."""
-        side, spec = self.image_size(hparams), hparams.get("frozen_features") or chosen_backbone(hparams) or ""
-        if spec.startswith("timm:") and (steps := imagenet_steps(dataset)):
-            own_side, mean, std = own_inputs(spec)
-            own_side = side or own_side or dataset.input_shape[-1]
-            unusual = (mean, std) != (MEAN, STD) or (not side and own_side != dataset.input_shape[-1])
-            if unusual and len(mean) == 3 and revisions.applies("inputs"):
+        """A pretrained model gets the size and the normalisation that it was trained with."""
+        side, source = self.image_size(hparams), source_of(hparams.get("frozen_features") or chosen_backbone(hparams))
+        if source and (steps := imagenet_steps(dataset)) and (own := source.inputs()):
+            own_side = side or own.side or dataset.input_shape[-1]
+            unusual = (own.mean, own.std) != (MEAN, STD) or (not side and own_side != dataset.input_shape[-1])
+            if unusual and len(own.mean) == 3 and (own.transform or revisions.applies("inputs")):
                 side = own_side
                 for step in steps:
-                    step.mean, step.std = mean, std
+                    step.mean, step.std = own.mean, own.std
+            if own.transform:
+                resize_dataset(dataset, own_side)
+                return replace_plain_transforms(dataset, own.transform(own_side))
         if side:
             resize_dataset(dataset, side)
 
     def _fitted_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
         dataset = self.open_dataset(args, hparams, execution)
-        self._fit_to_network(dataset, self.network_hparams(hparams))
+        self._fit_to_network(dataset, self.our_hparams(hparams, args.get("algorithm", "ERM")))
         return dataset
 
     def unaugmented_pictures(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
@@ -187,9 +240,9 @@ class Catalogue(ABC):
         """The arguments are the base's own: DomainBed's four, and whatever a fork has added."""
         recipe = self.recipe(name)
         base = recipe.base_class(self.bases)(*signature, **named)
-        if not (recipe.step_rule or recipe.averager):
-            return base
-        return Composite(base, recipe, named.get("hparams") or next(a for a in signature if isinstance(a, Mapping)))
+        hparams = named.get("hparams") or next((each for each in signature if isinstance(each, Mapping)), {})
+        stepping = ours if optimization.acts_at_each_step(ours := self.our_hparams(hparams, name)) else None
+        return Composite(base, recipe, hparams, stepping) if recipe.step_rule or recipe.averager or stepping else base
 
     def host_base(self, algorithm: str) -> str:
         """The catalogue's own algorithm that this one is built on."""
@@ -200,17 +253,29 @@ class Catalogue(ABC):
         """Of the user's code that a run depends on. Changes to our own are `revisions`."""
         recipe = self.recipe(args["algorithm"])
         classes: list[Any] = [STEP_RULES.get(recipe.step_rule or ""), AVERAGERS.get(recipe.averager or "")]
-        return {label: value for cls in filter(None, classes) for label, value in plugin_prints(cls).items()}
+        found = {label: value for cls in filter(None, classes) for label, value in plugin_prints(cls).items()}
+        source = source_of(parse_hparams(args.get("hparams")).get("backbone"))
+        if isinstance(source, PythonModule) and (place := source.file()):
+            found |= function_prints(*place, source.function)
+        return found
 
     def inputs(self, args: Mapping[str, Any], hparams: Mapping[str, Any], with_script: bool = False) -> Fingerprints:
         """The `inputs` of run.json."""
-        return self.code_prints(args, with_script) | pretrained_prints(self.network_hparams(hparams))
+        return self.code_prints(args, with_script) | pretrained_prints(self.our_hparams(hparams, args["algorithm"]))
 
     def provenance(self) -> dict[str, Any]:
         """For run.json."""
         versions = {"domainbed_sharp": __version__, "python": python_version()}
         versions |= {name: version(name) for name in ("torch", "torchvision", "numpy")}
         return {"domainbed_commit": None, "code": self.code, "versions": versions, "threads": torch.get_num_threads()}
+
+
+@cache
+def _of_training(catalogue: Catalogue, dataset: str) -> set[str]:
+    """The hyper-parameters of any one algorithm, those that ERM searches, and ours."""
+    names = {name for each in catalogue.defaults()[1] for name in catalogue.registry_hparams(each, dataset, None)}
+    names -= set(catalogue.registry_hparams("ERM", dataset, None)) - set(catalogue.search("ERM", dataset))
+    return {*names, *(each.name for each in [*every_hparam(), *optimization.HPARAMS]), *OF_TRAINING}
 
 
 def default_device() -> str:

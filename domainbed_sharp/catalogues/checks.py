@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from domainbed_sharp.algorithms import optimization
 from domainbed_sharp.algorithms.hparams import HParam
 from domainbed_sharp.algorithms.recipe import every_hparam
 from domainbed_sharp.bounds.registered import BOUNDS
 from domainbed_sharp.catalogues.catalogue import Catalogue
+from domainbed_sharp.catalogues.pairings import pairing_problems
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.measures import MEASURES
-from domainbed_sharp.networks.backbone import backbone_problems, chosen_backbone
+from domainbed_sharp.networks.plan import KEYS, chosen_backbone
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job, argument_problems
 from domainbed_sharp.records.search import GRID_SEARCH, searched_grid
@@ -68,7 +70,7 @@ def job_problems(catalogue: Catalogue, job: Job) -> list[str]:
     if args["dataset"] in catalogue.datasets:
         found += caught(lambda: _check_test_envs(catalogue, args))
     if not names:
-        found += caught(lambda: found.extend(_hparam_problems(catalogue, args, catalogue.hparams(args))))
+        found += caught(lambda: found.extend(_hparam_problems(catalogue, job, catalogue.hparams(args))))
     return found
 
 
@@ -106,7 +108,8 @@ def _check_test_envs(catalogue: Catalogue, args: Mapping[str, Any]) -> None:
         raise UserError(f"--test_envs holds out all of {args['dataset']}. Leave one environment to train on.")
 
 
-def _hparam_problems(catalogue: Catalogue, args: Mapping[str, Any], hparams: dict[str, Any]) -> Iterator[str]:
+def _hparam_problems(catalogue: Catalogue, job: Job, hparams: dict[str, Any]) -> Iterator[str]:
+    args = job.args
     recipe = catalogue.recipe(args["algorithm"])
     registered = catalogue.registry_hparams(args["algorithm"], args["dataset"], None)
     for hparam in (*COMMON, *DOMAINBEDS, *[IMAGE_SIZE] * (IMAGE_SIZE.name not in registered), *recipe.search_space()):
@@ -118,17 +121,7 @@ def _hparam_problems(catalogue: Catalogue, args: Mapping[str, Any], hparams: dic
             yield f"The hyper-parameter {name} must be true or false, without quotes, not {hparams[name]!r}."
         if type(default) in (int, float) and isinstance(hparams[name], str):
             yield f"The hyper-parameter {name} must be a number, without quotes, not {hparams[name]!r}."
-    hparams = dict(catalogue.network_hparams(hparams))
-    yield from backbone_problems(hparams)
-    backbone = chosen_backbone(hparams)
-    if catalogue.name == "standalone" and backbone is None:
-        if args["dataset"] == "Folders":
-            yield """Folders needs a backbone on this engine: --hparams '{"backbone": "timm:resnet18"}'."""
-        backbone = "mlp"
-    if recipe.own_base and recipe.base == "ConvRSC" and backbone == "mlp":
-        yield 'ConvRSC masks convolutional maps, and the MLP has no convolutions. Use the backbone "cnn".'
-    if recipe.own_base and recipe.base == "MIRO" and backbone in ("mlp", "cnn"):
-        yield 'MIRO needs a pretrained ResNet or transformer. Use a backbone such as "timm:resnet18.a1_in1k".'
+    yield from pairing_problems(catalogue, job, catalogue.our_hparams(hparams, args["algorithm"]))
 
 
 def quoted_switches(given: Mapping[str, Any]) -> list[str]:
@@ -142,7 +135,7 @@ def quoted_switches(given: Mapping[str, Any]) -> list[str]:
 def unknown_hparams(catalogue: Catalogue, given: Mapping[str, Any], pairs: list[tuple[str, str]]) -> list[str]:
     """Messages for the names in `given` that none of the (algorithm, dataset) pairs has."""
     given = {**given, **searched_grid(given)}
-    known = ["backbone", "frozen_features", "image_size", GRID_SEARCH, *(hparam.name for hparam in every_hparam())]
+    known = [*KEYS, "image_size", GRID_SEARCH, *(hparam.name for hparam in [*every_hparam(), *optimization.HPARAMS])]
     # An older DomainBed lacks these switches, and always behaves as these values ask.
     known += [name for name, old in (("freeze_bn", True), ("resnet50_augmix", False)) if given.get(name) is old]
     known += ["freeze_bn"] if chosen_backbone(given) else []

@@ -28,6 +28,8 @@ class Code:
         self._root, self._movable, self._ignored = root, movable, ignored
         self._prints: dict[str, dict[str, str]] = defaultdict(dict)  # by name and label
         self._uses: dict[str, set[str]] = defaultdict(set)
+        self._texts: dict[str, set[str]] = defaultdict(set)
+        self._keys: dict[str, set[str]] = defaultdict(set)
         waiting, seen = sorted(files), set()
         while waiting:
             if (path := waiting.pop()) not in seen and path.name not in ignored:
@@ -47,6 +49,14 @@ class Code:
                 found.add(name)
                 waiting += self._uses.get(name, ())
         return found
+
+    def mentions(self, names: Iterable[str], key: str) -> bool:
+        """Whether one of these parts has the key as text, or as the name of an attribute or an argument."""
+        return any(key in self._texts.get(name, ()) or key in self._uses.get(name, ()) for name in names)
+
+    def keys(self, names: Iterable[str]) -> set[str]:
+        """Those that these parts look up in their hyper-parameters."""
+        return {key for name in names for key in self._keys.get(name, ())}
 
     def prints(self, names: Collection[str]) -> Fingerprints:
         found = {label: value for name in names for label, value in self._prints.get(name, {}).items()}
@@ -72,6 +82,8 @@ class Code:
             plain = {node.id for node in nodes if isinstance(node, ast.Name)}
             self._uses[name] |= plain | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
             self._uses[name] |= {node.name.rpartition(".")[2] for node in nodes if isinstance(node, ast.alias)}
+            self._texts[name] |= {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+            self._keys[name] |= {key for node in nodes if (key := _key_read(node))}
             # What its names stand for belongs to it, so that importing one from elsewhere is an edit.
             origins = [(used, imports.get(used)) for used in sorted(plain) if used in imports or used in parts]
             label = (
@@ -105,6 +117,15 @@ def _parsed(path: Path) -> ast.Module:
             return ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):
         return ast.Module([], [])  # no run can import it either
+
+
+def _key_read(node: ast.AST) -> str | None:
+    match node:
+        case ast.Subscript(table, ast.Constant(str(key))) | ast.Call(
+            ast.Attribute(table, "get"), [ast.Constant(str(key)), *_]
+        ):
+            return key if getattr(table, "id", getattr(table, "attr", None)) == "hparams" else None
+    return None
 
 
 def _has_effect(node: Any) -> bool:
@@ -146,5 +167,9 @@ def plugin_prints(cls: type) -> Fingerprints:
     if not file or cls.__module__.split(".")[0] == "domainbed_sharp":
         return {}
     path = Path(file)
-    code = Code(path.parents[cls.__module__.count(".") + (path.stem == "__init__")], [path])
-    return code.prints(code.reached([cls.__name__, ON_IMPORT]))
+    return function_prints(path.parents[cls.__module__.count(".") + (path.stem == "__init__")], path, cls.__name__)
+
+
+def function_prints(root: Path, file: Path, name: str) -> Fingerprints:
+    code = Code(root, [file])
+    return code.prints(code.reached([name, ON_IMPORT]))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ EVAL_BATCH = 64  # DomainBed's; predictions that depend on the batch are defined
 LARGE_BATCH_VALUES = 2**19  # input values to a large batch: 668 digits, but no more than 64 photographs
 
 Batch = tuple[Tensor, Tensor]
+# By environment, the outputs of a network's frozen blocks, which then take the place of its pictures in every batch.
+STAND_INS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def _whole(examples: Any) -> tuple[Any, Tensor]:
@@ -59,6 +62,18 @@ class Split:
             return None
         return x[self._rows].to(self._device), y[self._rows].to(self._device)
 
+    @property
+    def environment(self) -> Any:
+        return self._environment
+
+    @property
+    def frozen_outputs(self) -> Any:
+        return STAND_INS.get(self._environment) if STAND_INS and not self.in_memory else None
+
+    def projected(self) -> Any:
+        """Where its batches are no longer the pictures, those along the three directions of `Sample.projected`."""
+        return None if self.frozen_outputs is None else self.frozen_outputs.projected[self._rows.numpy()]
+
     def __len__(self) -> int:
         return len(self.examples)
 
@@ -70,6 +85,8 @@ class Split:
     def _fetch(self, positions: Iterable[Tensor], seed: int, start: int = 0) -> Iterator[Batch]:
         """A batch for each of `positions`, from the one numbered `start`."""
         numbered = islice(enumerate(positions), start, None)
+        if (outputs := self.frozen_outputs) is not None:
+            return (outputs.batch(self._rows[wanted]) for _, wanted in numbered)
         if self.cached:
             wanted_rows = ((seed_hash(seed, number), self._rows[wanted]) for number, wanted in numbered)
             return pictures.pictures_of(self._environment, self._device).batches(
@@ -121,7 +138,8 @@ class Split:
                 else:
                     yield from torch.multinomial(weights, count, True, generator=generator).split(batch_size)
 
-        return self._fetch(draws(), seed + 1, start)
+        # Only from the first batch on, since train.py makes its loaders before the network is known.
+        yield from self._fetch(draws(), seed + 1, start)
 
     def labels(self) -> Tensor:
         if self.cached or (type(self._environment) is ImageFolder and self._environment.target_transform is None):

@@ -94,3 +94,10 @@ def resize_dataset(dataset: Any, side: int) -> None:
                     f"{type(dataset).__name__} keep the shape {shape}. Leave it out."
                 )
     dataset.input_shape = wanted
+
+
+def replace_plain_transforms(dataset: Any, transform: Any) -> None:
+    """In the environments that have DomainBed's transform without augmentation. A fork's own stays."""
+    for environment in (dataset[env] for env in range(len(dataset))):
+        if is_standard(environment.transform) and not is_augmenting(environment.transform):
+            environment.transform = transform

@@ -45,6 +45,10 @@ def bound_rows(
                     bound = definition.kind.missing(noted_failure(name, error, failures))
                 if not counted and (Needs.HOLDOUT in definition.needs or env not in targets):
                     bound = bound.assuming("The averager did not overfit the source out-splits.")
+                if run.from_elsewhere:
+                    bound = bound.assuming(
+                        "The weights that it was given were not trained or chosen on these examples."
+                    )
                 if run.batch_dependent:
                     bound = bound.assuming("Losses are independent, though predictions depend on the batch.")
                 observed = None if own.reason else own.tallies[loss].mean

@@ -44,7 +44,7 @@ class Evaluation:
         sampled = split == "in" or (split == "out" and env not in run.targets)
         keep = SAMPLE_BYTES / sum(run.evaluated_size((e, split), step) for e in group) if sampled else 0
         size = run.evaluated_size(key, step)
-        self.readouts[key] = Readout(size, keep, self._projected.get((key, size)))
+        self.readouts[key] = Readout(size, keep, self._projected.get((key, size), run.splits[key].projected()))
         return self.readouts[key]
 
     def watch(self, key: Key, step: int, batches: Iterable[tuple[Any, ...]], accuracy: Accuracy) -> float:

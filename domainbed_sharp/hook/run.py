@@ -11,6 +11,7 @@ from domainbed_sharp.algorithms.interface import SourceDomains
 from domainbed_sharp.algorithms.recipe import Recipe
 from domainbed_sharp.data.splits import EVAL_BATCH, Split, large_batch
 from domainbed_sharp.hook.candidates import Candidates, candidates
+from domainbed_sharp.networks.backbone import Tuned
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.description import Combination
 from domainbed_sharp.records.execution import Execution
@@ -33,6 +34,7 @@ class Run:
     execution: Execution
     combined: Combination | None = None
     chunk_size: int | None = None  # for a predictor that cuts its own batches
+    from_elsewhere: bool = False  # whether its first weights may have been trained on this very dataset
 
     @property
     def device(self) -> str:
@@ -50,6 +52,12 @@ class Run:
     def hides_domains(self) -> bool:
         """Whether its features were trained not to show which domain an input is from."""
         return "DANN" in self.recipe.base or self.recipe.base == "ADRMX" or self.args["task"] == "domain_adaptation"
+
+    @property
+    def featurizers(self) -> list[Tuned]:
+        """Those that were given, and not built by the catalogue."""
+        models = getattr(self.algorithm, "members", None) if self.combined and self.chunk_size else None
+        return [each for model in models or [self.algorithm] for each in model.modules() if isinstance(each, Tuned)]
 
     def candidates(self, n_checkpoints: int) -> Candidates:
         if self.combined:

@@ -7,22 +7,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.state.isolation import uncompiled
+from domainbed_sharp.state.isolation import forked_generators, preserved_buffers, uncompiled
 
 
 class NoHead(UserError):
     """The predictions are not the output of one linear layer."""
 
-    def __init__(
-        self, cause: str = "its predictions are not the output of an nn.Linear or of a 1 × 1 convolution"
-    ) -> None:
+    def __init__(self, cause: str | None = None) -> None:
+        self.unexplained = cause is None
+        cause = (
+            cause
+            or "its predictions are not the output of an nn.Linear, a 1 × 1 convolution or a product with a matrix"
+        )
         super().__init__(f"The model has no linear head: {cause}. Last-layer sharpness needs one.")
 
 
 class HeadPass(NamedTuple):
-    head: Any  # an nn.Linear, or a 1 × 1 convolution
+    head: Any  # an nn.Linear, a 1 × 1 convolution, or a matrix that the features are multiplied by
     features: Tensor  # n × m
     logits: Tensor  # n × C
     scale: float = 1.0  # by which the model multiplies the head's output, as with a temperature
@@ -46,8 +50,41 @@ class HeadTap:
     def __init__(self, model: nn.Module) -> None:
         self._watched = [module for module in model.modules() if _is_linear(module)]
         self._scale: float | None = None
+        self._model, self._first, self._matrix = model, True, False
+        self._weight: Tensor | None = None  # of a matrix, which must be the same for every batch
 
     def __call__(self, predict: Callable[[], Any]) -> tuple[Any, HeadPass | NoHead]:
+        if self._matrix:
+            return self._by_matrix(predict)
+        prediction, found = self._by_layer(predict)
+        if (
+            isinstance(found, NoHead)
+            and found.unexplained
+            and self._first
+            and next(self._model.parameters(), None) is not None
+        ):
+            # Once more, since watching every product would change the kernels of a model that needs none of that.
+            with forked_generators(), preserved_buffers(self._model):
+                second, again = self._by_matrix(predict)
+            if isinstance(again, HeadPass) and torch.allclose(logits_of(second), logits_of(prediction), 1e-3, 1e-4):
+                self._matrix, found = True, again
+        self._first = False
+        return prediction, found
+
+    def _by_matrix(self, predict: Callable[[], Any]) -> tuple[Any, HeadPass | NoHead]:
+        """For a model that ends in `features @ text.T`."""
+        with uncompiled(), _LastProduct() as last:
+            prediction = predict()
+        if last.found is None or not isinstance(scores := logits_of(prediction), Tensor):
+            return prediction, NoHead()
+        features, head, logits = last.found
+        scale = 1.0 if _predicts(logits, scores) else _scale(logits, scores)
+        weight = self._weight = head.weight if self._weight is None else self._weight
+        if not scale or weight.shape != head.weight.shape or not torch.allclose(weight, head.weight, 1e-4, 1e-6):
+            return prediction, NoHead()
+        return prediction, HeadPass(head, features, scale * logits, scale)
+
+    def _by_layer(self, predict: Callable[[], Any]) -> tuple[Any, HeadPass | NoHead]:
         calls: list[nn.Module] = []
         passes: dict[nn.Module, tuple[Tensor, Tensor, int]] = {}
 
@@ -89,6 +126,22 @@ class HeadTap:
             return prediction, NoHead("its last layer does more than multiply and add")
         self._watched, self._scale = [head], scale
         return prediction, found
+
+
+class _Matrix(NamedTuple):
+    weight: Tensor  # C × m
+    bias: Tensor | None = None
+
+
+class _LastProduct(TorchFunctionMode):
+    found: tuple[Tensor, _Matrix, Tensor] | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        if name in ("matmul", "__matmul__", "mm", "linear") and len(args) > 1 and args[0].ndim == args[1].ndim == 2:
+            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+            self.found = args[0], _Matrix(args[1], bias) if name == "linear" else _Matrix(args[1].T), result.clone()
+        return result
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -68,7 +68,7 @@ class Readout:
     """
 
     def __init__(self, size: int, keep_bytes: float = 0, projected: NDArray | None = None) -> None:
-        """`projected` is that of an earlier readout's sample, if the inputs never change."""
+        """`projected` is that of the split's first examples, if it is known already."""
         self._projected = projected
         self.size = size
         self.n = 0
@@ -169,7 +169,7 @@ class Readout:
             row_bytes = sum(array[0].nbytes for array in arrays[:3]) + 12  # and three projections
             rows = max(1, int(self.size * min(1, self._keep_bytes / row_bytes)))
             empty = [np.empty((rows, *array.shape[1:]), array.dtype) for array in arrays]
-            self.sample = Sample(*(empty if self._projected is None else [*empty, self._projected]))
+            self.sample = Sample(*(empty if self._projected is None else [*empty, self._projected[:rows]]))
         wanted = positions < len(self.sample.labels)
         chosen = slice(None) if wanted.all() else wanted
         for field, array in zip(fields(Sample), arrays, strict=False):

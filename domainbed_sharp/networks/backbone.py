@@ -1,73 +1,38 @@
-"""The networks that the `backbone` and `frozen_features` hyper-parameters name."""
+"""A network in the form of the featurizer that DomainBed's algorithms expect."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from domainbed_sharp.errors import UserError, unknown
-from domainbed_sharp.networks.timm_models import output_width, stored_print, timm_network
-from domainbed_sharp.records.fingerprints import Fingerprints
-
-MLP_WIDTH = 256
-
-
-def chosen_backbone(hparams: Mapping[str, Any]) -> str | None:
-    """The backbone that the hyper-parameters ask for, or None to leave the choice to the catalogue."""
-    return hparams.get("backbone") or ("mlp" if hparams.get("frozen_features") else None)
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.networks.frozen import Frozen
+from domainbed_sharp.networks.plan import chosen_backbone
+from domainbed_sharp.networks.source import Request, output_width, tensor_of
+from domainbed_sharp.networks.sources import source_of
 
 
-def pretrained_prints(hparams: Mapping[str, Any]) -> Fingerprints:
-    spec = hparams.get("frozen_features") or hparams.get("backbone")
-    found = stored_print(spec) if isinstance(spec, str) and spec.startswith("timm:") else None
-    return {f"the checkpoint of {spec}": found} if found else {}
-
-
-def frozen_prints(hparams: Mapping[str, Any]) -> Fingerprints:
-    """Of a network that stays part of the model without being in its file."""
-    return pretrained_prints(hparams) if hparams.get("frozen_features") else {}
-
-
-def backbone_problems(hparams: Mapping[str, Any]) -> list[str]:
-    found = []
-    for key, plain in (("backbone", ("mlp", "cnn")), ("frozen_features", ())):
-        value = hparams.get(key)
-        if value is None or value in plain:
-            continue
-        if not (isinstance(value, str) and value.startswith("timm:")):
-            forms = " or ".join(f'"{form}"' for form in (*plain, "timm:NAME"))
-            found.append(f"The hyper-parameter {key} must be {forms}, not {value!r}.")
-            continue
-        import timm
-
-        name = value.removeprefix("timm:")
-        if ":" not in name and not timm.is_model(name):  # a colon names a hub or a local folder
-            found.append(unknown("timm model", name, timm.list_models()).split(" Choose from")[0])
-    if hparams.get("frozen_features") and chosen_backbone(hparams) != "mlp":
-        found.append("frozen_features puts an MLP on cached features, so leave `backbone` unset.")
-    return found
+def check_takes(name: str, input_shape: Sequence[int]) -> None:
+    if name != "mlp" and not name.startswith("python:") and len(input_shape) != 3:
+        raise UserError(f'The backbone {name!r} takes images, not shape {input_shape}. Use "mlp".')
 
 
 class Backbone(nn.Module):
-    """A featurizer as DomainBed's algorithms expect one: it has `n_outputs` and an `activation` to set."""
+    """It has `n_outputs`, and an `activation` that an algorithm may set."""
 
     def __init__(self, input_shape: Sequence[int], hparams: Mapping[str, Any], pretrained: bool = True) -> None:
         super().__init__()
-        name = chosen_backbone(hparams) or "mlp"
-        if name != "mlp" and len(input_shape) != 3:
-            raise UserError(f'The backbone {name!r} takes images, not shape {input_shape}. Use "mlp".')
+        check_takes(name := chosen_backbone(hparams) or "mlp", input_shape)
+        source = source_of(name)
+        assert source
         self.freeze_bn = bool(hparams.get("freeze_bn"))
-        self.dropout: nn.Module = nn.Identity()
-        if name == "mlp":
-            self.network, self.n_outputs = _mlp(math.prod(input_shape)), MLP_WIDTH
-        elif name == "cnn":
-            self.network, self.n_outputs = _cnn(input_shape[0]), 64
-        else:
-            self.network = timm_network(name, input_shape, pretrained)
-            self.n_outputs = output_width(self.network, name, input_shape)
-            self.dropout = nn.Dropout(hparams.get("resnet_dropout", 0.0))
+        self.dropout: nn.Module = nn.Dropout(hparams.get("resnet_dropout", 0.0)) if source.dropout else nn.Identity()
+        built = source.build(Request(tuple(input_shape), pretrained))
+        self.network, self.n_outputs = built.network, built.width or output_width(built.network, name, input_shape)
         self.activation: nn.Module = nn.Identity()
         self.train()
 
@@ -83,21 +48,56 @@ class Backbone(nn.Module):
         return self
 
 
-def _mlp(n_inputs: int) -> nn.Module:
-    """The network of Zou et al.: three linear layers of width 256 with ReLU between them."""
-    return nn.Sequential(
-        nn.Flatten(),
-        nn.Linear(n_inputs, MLP_WIDTH),
-        nn.ReLU(),
-        nn.Linear(MLP_WIDTH, MLP_WIDTH),
-        nn.ReLU(),
-        nn.Linear(MLP_WIDTH, MLP_WIDTH),
-    )
+class Tuned(Backbone):
+    """A network that is given, of which a part may be `frozen`. Its copies share that part."""
+
+    def __init__(
+        self, network: nn.Module, n_outputs: int, dropout: nn.Module, freeze_bn: bool, normalise: bool, frozen: Frozen
+    ) -> None:
+        nn.Module.__init__(self)
+        self.network, self.n_outputs, self.dropout, self.activation = network, n_outputs, dropout, nn.Identity()
+        self.freeze_bn, self.normalise, self.frozen = freeze_bn, normalise, frozen
+        # Algorithms give an optimiser their featurizer's parameters, or differentiate by its output. This holds none.
+        self.anchor = None if list(network.parameters()) else nn.Parameter(torch.zeros(0))
+        if frozen.tensors:
+            self.register_buffer("base_print", torch.tensor(list(bytes.fromhex(frozen.fingerprint))).float())
+        self.train()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.frozen.is_output(x):
+            features = self.frozen.finish(self.network, x, self.training)
+        else:
+            features = tensor_of(self.network(x))
+        features = self.dropout(features if self.anchor is None else features + self.anchor.sum())
+        return self.activation(F.normalize(features, dim=1) if self.normalise else features)
+
+    def train(self, mode: bool = True) -> "Tuned":
+        super().train(mode)
+        for name, module in self.network.named_modules():
+            module.training = module.training and name not in self.frozen.modules
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for tensor in self.frozen.tensors.values():
+            tensor.data = fn(tensor.data)
+        return super()._apply(fn, recurse)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tuned":
+        memo.update({id(each): each for each in (self.frozen, *self.frozen.tensors.values())})
+        memo[id(self)] = twin = type(self).__new__(type(self))
+        vars(twin).update(deepcopy(vars(self), memo))
+        return twin
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        # Rounded, since Fish and ERM++ do arithmetic on whole state dicts.
+        given = state.get(f"{prefix}base_print")
+        if given is not None and self.frozen.tensors and stored_fingerprint(given) != self.frozen.fingerprint:
+            raise UserError(
+                "This model was trained on other base weights than those that its `backbone` and `weights` give now, "
+                "and its file holds only what was trained. Put those back, or the sweep's folder .dbsharp/bases."
+            )
+        super()._load_from_state_dict(state, prefix, *others)
 
 
-def _cnn(channels: int) -> nn.Module:
-    """Three convolutions with BatchNorm, for small images; 28 × 28 inputs end in a 7 × 7 map."""
-    layers: list[nn.Module] = []
-    for n_in, n_out, stride in ((channels, 16, 2), (16, 32, 2), (32, 64, 1)):
-        layers += [nn.Conv2d(n_in, n_out, 3, stride, padding=1), nn.BatchNorm2d(n_out), nn.ReLU()]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+def stored_fingerprint(base_print: Tensor) -> str:
+    return bytes(base_print.round().int().tolist()).hex()

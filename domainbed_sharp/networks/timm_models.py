@@ -1,97 +1,119 @@
 """The networks that `timm:NAME` names."""
 
+import difflib
+import json
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from domainbed_sharp.errors import UserError, describe
-from domainbed_sharp.records.fingerprints import contents_print
+from domainbed_sharp.errors import UserError, describe, unknown
+from domainbed_sharp.networks.source import Built, Inputs, Request, Source, output_width
+from domainbed_sharp.records import revisions
 from domainbed_sharp.state.isolation import forked_generators
 
 LARGEST_OWN_SIDE = 384  # a model made for more, as DINOv2 is for 518, gets the dataset's size unless image_size says so
-_SUFFIXES = (".json", ".safetensors", ".bin", ".pth", ".tar")
-_HUB_FILES = ("model.safetensors", "pytorch_model.bin", "open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+QUICK_GELU = "quick_gelu"  # a buffer, by which a model's file says that it was built with that activation
+_described: dict[str, dict[str, Any]] = {}
 
 
-def _configuration(spec: str) -> dict[str, Any]:
-    import timm
+class Timm(Source):
+    form, configuration_file = "timm:NAME", "config.json"
 
-    name = spec.removeprefix("timm:")
-    known = None if ":" in name else timm.models.get_pretrained_cfg(name)
-    return known.to_dict() if known else _built_configuration(name, stored_print(spec) if ":" in name else None)
+    def problems(self) -> list[str]:
+        import timm
 
+        model, _, tag = self.name.partition(".")
+        if ":" in self.name:  # a hub or a local folder
+            return []
+        if not timm.is_model(model):
+            return [unknown("timm model", self.name, timm.list_models()).split(" Choose from")[0]]
+        tags = [name.partition(".")[2] for name in timm.list_models(f"{model}.*", include_tags=True)]
+        if tag and tag not in tags:
+            near = difflib.get_close_matches(tag, tags, cutoff=0) if tags else ["none"]
+            return [f"timm's {model} has no tag {tag!r:.80}. The nearest are: {', '.join(near)}."]
+        return []
 
-@cache
-def _built_configuration(name: str, files: str | None) -> dict[str, Any]:
-    with forked_generators():  # or only the first run of a process would draw this network's numbers
-        return _create(name, pretrained=False).pretrained_cfg
+    def hub_repository(self) -> str | None:
+        return super().hub_repository() if ":" in self.name else self._registered().get("hf_hub_id")
 
+    def full_name(self) -> str:
+        tag = None if ":" in self.name or "." in self.name else self._registered().get("tag")
+        return f"{self.name}.{tag}" if tag else self.name
 
-def stored_print(spec: str) -> str | None:
-    """A fingerprint of the files that its weights are read from, or None while they have not been downloaded."""
-    import timm
-    from huggingface_hub import try_to_load_from_cache
+    def _registered(self) -> dict[str, Any]:
+        import timm
 
-    source, _, place = spec.removeprefix("timm:").partition(":")
-    if source == "local-dir":
-        found: list[Any] = sorted(path for path in Path(place).glob("*") if path.suffix in _SUFFIXES)
-    elif repository := place or getattr(timm.models.get_pretrained_cfg(source), "hf_hub_id", None):
-        name, _, revision = repository.partition("@")
-        cached = (try_to_load_from_cache(name, file, revision=revision or None) for file in _HUB_FILES)
-        found = [path for path in cached if isinstance(path, str)][:1]
-    else:
-        return "by name"
-    return contents_print([(str(path), None) for path in found])[:12] if found else None
+        known = None if self.problems() else timm.models.get_pretrained_cfg(self.name)
+        return known.to_dict() if known else {}
 
+    def _description(self) -> dict[str, Any]:
+        if ":" not in self.name and (known := self._registered()):
+            return known
+        if (key := json.dumps([self.name, self.configuration()])) not in _described:
+            with forked_generators():  # or only the first run of a process would draw this network's numbers
+                _described[key] = self._create(pretrained=False).pretrained_cfg
+        return _described[key]
 
-def own_inputs(spec: str) -> tuple[int | None, list[float], list[float]]:
-    """The side, the means and the deviations of the pictures that a timm model was trained on."""
-    found = _configuration(spec)
-    side = found["input_size"][-1]
-    return side if side <= LARGEST_OWN_SIDE else None, list(found["mean"]), list(found["std"])
+    def inputs(self) -> Inputs:
+        found = self._description()
+        side = found["input_size"][-1]
+        return Inputs(side if side <= LARGEST_OWN_SIDE else None, list(found["mean"]), list(found["std"]))
+
+    def needs_quick_gelu(self) -> bool:
+        """timm builds OpenAI's CLIP and some others with GELU, though they were trained with QuickGELU."""
+        found = self._description()
+        noted = "natively quickgelu" in str(found.get("notes")).lower()
+        noted |= "_clip_" in self.name and self.name.endswith(".openai")  # the hub's copies have no note
+        return noted and "quickgelu" not in self.name and revisions.applies("quick_gelu")
+
+    def build(self, request: Request) -> Built:
+        found, shape = self._description(), request.input_shape
+        options: dict[str, Any] = {"pretrained": request.pretrained and request.weights is None, "in_chans": shape[0]}
+        if not request.n_classes or request.weights is not None:  # or timm would replace a classifier of another size
+            options["num_classes"] = request.n_classes or 0
+        if quick := self.needs_quick_gelu():
+            options["act_layer"] = QUICK_GELU
+        network = self._sized(found, shape, options)
+        if quick:
+            network.register_buffer(QUICK_GELU, torch.ones(()))
+        return Built(network, classifies=bool(request.n_classes))
+
+    def _sized(self, found: dict[str, Any], shape: tuple[int, ...], options: dict[str, Any]) -> nn.Module:
+        size, own = shape[1:], tuple(found["input_size"][1:])
+        if not found.get("fixed_input_size") or size == own:
+            return self._create(**options)
+        with suppress(UserError):
+            network = self._create(img_size=size if size[0] != size[1] else size[0], **options)
+            output_width(network, self.name, shape)
+            return network
+        # It cannot be built for this size, so its inputs are resized.
+        network = self._create(**options)
+        network.register_forward_pre_hook(partial(_resized, own))
+        return network
+
+    def _create(self, **options: Any) -> Any:
+        import timm
+
+        try:
+            # Before timm 1.0.16 a configuration cannot be read from a folder.
+            with self.place(
+                options["pretrained"] or not hasattr(timm.models._hub, "load_model_config_from_path")
+            ) as name:
+                return timm.create_model(name, **options)
+        except Exception as error:
+            raise UserError(
+                f"timm could not load {self.name!r} ({describe(error)}). Check the name; its weights come from "
+                "huggingface.co, so the first use needs a network."
+            ) from error
 
 
 def timm_network(spec: str, input_shape: Sequence[int], pretrained: bool = True) -> Any:
-    name, found, size = spec.removeprefix("timm:"), _configuration(spec), tuple(input_shape[1:])
-    options = {"pretrained": pretrained, "num_classes": 0, "in_chans": input_shape[0]}
-    if not found.get("fixed_input_size") or size == tuple(found["input_size"][1:]):
-        return _create(name, **options)
-    with suppress(UserError):
-        network = _create(name, img_size=size if size[0] != size[1] else size[0], **options)
-        output_width(network, name, input_shape)
-        return network
-    # It cannot be built for this size, so its inputs are resized.
-    network = _create(name, **options)
-    network.register_forward_pre_hook(partial(_resized, tuple(found["input_size"][1:])))
-    return network
+    return Timm(spec.removeprefix("timm:")).build(Request(tuple(input_shape), pretrained)).network
 
 
 def _resized(size: tuple[int, ...], network: nn.Module, args: tuple) -> Tensor:
     return nn.functional.interpolate(args[0], size, mode="bilinear", antialias=True)
-
-
-def _create(name: str, **options: Any) -> Any:
-    import timm
-
-    try:
-        return timm.create_model(name, **options)
-    except Exception as error:
-        raise UserError(
-            f"timm could not load {name!r} ({describe(error)}). Check the name; its weights come from "
-            "huggingface.co, so the first use needs a network."
-        ) from error
-
-
-@torch.no_grad()
-def output_width(network: nn.Module, name: str, input_shape: Sequence[int]) -> int:
-    try:
-        return network.eval()(torch.zeros(1, *input_shape)).shape[1]
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(
-            f"{name} cannot take inputs of shape {tuple(input_shape)} ({error}). Choose another model."
-        ) from error

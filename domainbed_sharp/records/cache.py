@@ -10,7 +10,7 @@ import platformdirs
 from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.files import Row
 
-KINDS = ("pictures", "features", "fingerprints")
+KINDS = ("pictures", "features", "prefixes", "fingerprints")
 
 
 def cache_folder() -> Path:

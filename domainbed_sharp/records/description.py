@@ -72,6 +72,13 @@ class Combination:
 
 
 @dataclass(frozen=True)
+class Network:
+    name: str | None = None  # with the tag of its pretraining
+    configuration: dict[str, Any] | None = None  # of a network from a folder or the hub
+    cached: bool = False  # whether the outputs of its frozen blocks stood in for the pictures
+
+
+@dataclass(frozen=True)
 class Description:
     """An `error` says that the run failed in its `stage`. Without a `job`, plain DomainBed trained the run,
     or it is `combined` from others."""
@@ -91,6 +98,9 @@ class Description:
     environments: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     data: DataPrint | None = None
+    network: Network = Network()
+    untrained: bool = False
+    idle: dict[str, str] = field(default_factory=dict)  # why each of these hyper-parameters had no effect
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of its code, part by part, and first weights
     code: str | None = None  # one of the checkout's whole text, for comparing with the runs of release 0.2.0
     domainbed_commit: str | None = None

@@ -33,7 +33,7 @@ class Execution:
     precision: Annotated[Literal["fp32", "bf16"], Meta(description='"fp32" or "bf16"')] = "fp32"
     compile: Switch = False
     eval_samples: Count | None = None
-    revision: Annotated[Literal[1, 2], Meta(description="1 or 2")] | None = None
+    revision: Annotated[Literal[1, 2, 3], Meta(description="1, 2 or 3")] | None = None
     shared_start: Annotated[Literal["random", "probe"], Meta(description='"random" or "probe"')] | None = None
     device: str | None = None
     in_memory: bool | None = None  # whether the whole dataset is tensors

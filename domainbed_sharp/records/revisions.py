@@ -7,8 +7,16 @@ from typing import Final
 
 FIRST: Final = 1  # release 0.1.0
 # The revision that brought each correction. docs/departures.md says what they correct.
-CORRECTIONS: Final = {"reader": 2, "inputs": 2, "validation": 2, "batch_norm": 2, "asam": 2}
-LATEST: Final = 2
+CORRECTIONS: Final = {
+    "reader": 2,
+    "inputs": 2,
+    "validation": 2,
+    "batch_norm": 2,
+    "asam": 2,
+    "quick_gelu": 3,
+    "miro_stem": 3,
+}
+LATEST: Final = 3
 
 _current: ContextVar[tuple[int, dict[str, int]] | None] = ContextVar("revision", default=None)
 

@@ -14,6 +14,7 @@ from domainbed_sharp.records import files
 
 T = TypeVar("T")
 FORMAT = 1
+PARTIAL_FORMAT = 2  # of a run whose model files lack its frozen weights, and the latest that can be read
 
 # A description completes the sentence "KEY must be ...".
 Text = Annotated[str, Meta(pattern=r"\A[^\0]*\Z", description="text in quotes")]
@@ -35,9 +36,9 @@ def read_versioned(path: Path, model: type[T]) -> T:
     if not path.exists():
         return msgspec.convert({"format": FORMAT}, model)
     fields = files.read_json(path)
-    if type(version := fields.get("format")) is int and version > FORMAT:
+    if type(version := fields.get("format")) is int and version > PARTIAL_FORMAT:
         raise NewerFormat(
-            f"{path} has format {version}, and this release reads up to format {FORMAT}. Upgrade domainbed_sharp."
+            f"{path} has format {version}, and this release reads up to {PARTIAL_FORMAT}. Upgrade domainbed_sharp."
         )
     try:
         return msgspec.convert({name: value for name, value in fields.items() if value is not None}, model)

@@ -1,4 +1,6 @@
-"""List or clear the decoded pictures and frozen features that runs share. DBSHARP_CACHE says where they are.
+"""List or clear the decoded pictures, frozen features and outputs of frozen blocks that runs share.
+
+DBSHARP_CACHE says where they are.
 
 example:
   dbsharp cache list

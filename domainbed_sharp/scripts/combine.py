@@ -19,11 +19,16 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--method", nargs="+", choices=METHODS, required=True)
     parser.add_argument("--algorithms", nargs="+", help="names or rows' labels (default: all)")
     flags.add_data_dir(parser)
+    flags.add_trust(parser)
     parser.add_argument(
         "--bn_batches", type=flags.count, default=500, help="to re-estimate a soup's live BatchNorm (default: 500)"
     )
     args = parser.parse_args(argv)
 
+    from domainbed_sharp.networks.python_modules import trusting_code
     from domainbed_sharp.trained.combining.sweeps import combine
 
-    return combine(args.input_dir, list(dict.fromkeys(args.method)), args.algorithms, args.data_dir, args.bn_batches)
+    with trusting_code(vars(args).pop("trust_code")):
+        return combine(
+            args.input_dir, list(dict.fromkeys(args.method)), args.algorithms, args.data_dir, args.bn_batches
+        )

@@ -56,7 +56,7 @@ def add_execution(parser: argparse.ArgumentParser) -> None:
         "--data_path", type=int, choices=[1, 2], help="the version of our loaders; 1 repeats runs of release 0.1.0"
     )
     group.add_argument(
-        "--revision", type=int, choices=[1, 2], help="1 leaves out the corrections made since release 0.1.0"
+        "--revision", type=int, choices=[1, 2, 3], help="1 or 2 leaves out the corrections since release 0.1.0 or 0.2.0"
     )
     group.add_argument(
         "--shared_start",
@@ -94,6 +94,10 @@ def add_input(parser: argparse.ArgumentParser) -> None:
 
 def add_data_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data_dir", help="where the data is now (default: where it was in training)")
+
+
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust_code", action="store_true", help="import the python: backbone that a run folder names")
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:

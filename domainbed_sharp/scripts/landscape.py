@@ -34,8 +34,11 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     )
     flags.add_step(parser)
     flags.add_data_dir(parser)
+    flags.add_trust(parser)
     args = parser.parse_args(argv)
 
+    from domainbed_sharp.networks.python_modules import trusting_code
     from domainbed_sharp.trained.landscape.kinds import Request, landscape
 
-    print(*landscape(Request(**vars(args))), sep="\n")
+    with trusting_code(vars(args).pop("trust_code")):
+        print(*landscape(Request(**vars(args))), sep="\n")

@@ -20,13 +20,15 @@ from domainbed_sharp.records.settings import HookSettings
 def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.parse_args(argv)
 
-    from domainbed_sharp.algorithms import soundness
+    from domainbed_sharp.algorithms import optimization, soundness
     from domainbed_sharp.algorithms.batch_norm import BN_BATCHES
     from domainbed_sharp.algorithms.recipe import AVERAGERS, BASES, STEP_RULES
     from domainbed_sharp.bounds.registered import BOUNDS
     from domainbed_sharp.data import DATASETS
     from domainbed_sharp.measures import MEASURES
     from domainbed_sharp.measures.readout import FREE_MEASURES
+    from domainbed_sharp.networks.plan import HEADS, PROMPT
+    from domainbed_sharp.networks.sources import SOURCES
     from domainbed_sharp.results.reading.metrics import METRICS
 
     def owners(classes: Any) -> list[tuple[str, list[str]]]:
@@ -36,9 +38,17 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     _section("Bases", [("ERM", ["Empirical risk minimisation."]), *owners(BASES)])
     _section("Step rules", owners(STEP_RULES))
     _section("Averagers", [*owners(AVERAGERS), ("(all)", [f"{BN_BATCHES}, to re-estimate BatchNorm"])])
-    networks = [("backbone", ['"mlp", "cnn" or "timm:NAME"']), ("frozen_features", ['"timm:NAME"'])]
-    networks.append(("image_size", ["the side of each picture, in pixels (default: the dataset's)"]))
-    _section("Networks (hyper-parameters)", networks)
+    networks = {
+        "backbone": _choices(source.form for source in SOURCES.values()),
+        "weights": "a file with the first weights: a state dict, or safetensors",
+        "head": _choices(HEADS),
+        "prompt": f'for a text head: "{PROMPT}", or a list of such',
+        "tune": _choices(["all", "head", "last:K", "attention", "lora:R"]),
+        "frozen_features": '"timm:NAME"',
+        "image_size": "the side of each picture, in pixels (default: the dataset's)",
+    }
+    _section("Networks (hyper-parameters)", [(name, [text]) for name, text in networks.items()])
+    _section("For any algorithm (hyper-parameters)", [("", list(map(str, optimization.HPARAMS)))])
     _section(
         "Measures at every checkpoint", [(name, [each.meaning, _reading(each)]) for name, each in FREE_MEASURES.items()]
     )
@@ -67,6 +77,10 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         ("datasets", [", ".join(name for name in catalogue.datasets if name not in DATASETS)]),
     ]
     _section(f"DomainBed at {catalogue.checkout.root}", theirs)
+
+
+def _choices(values: Iterable[str]) -> str:
+    return ", ".join(f'"{value}"' for value in values)
 
 
 def _reading(quantity: Quantity) -> str:

@@ -15,14 +15,17 @@ from domainbed_sharp.scripts import flags
 def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--input_dir", required=True, help="a sweep or a run")
     flags.add_data_dir(parser)
+    flags.add_trust(parser)
     parser.add_argument("--clean", action="store_true", help="without augmentation; stored apart, as NAME_clean")
     parser.add_argument("--overwrite", action="store_true", help="measure again what is stored, and replace it")
     parser.add_argument("--jobs", type=flags.count, help="runs at once, on each GPU if there are any")
     flags.add_hook(parser)
     args = parser.parse_args(argv)
 
+    from domainbed_sharp.networks.python_modules import trusting_code
     from domainbed_sharp.sweep.measuring import measure_all
 
-    return measure_all(
-        args.input_dir, args.data_dir, flags.take_hook(flags.given(args)), args.clean, args.jobs, args.overwrite
-    )
+    with trusting_code(vars(args).pop("trust_code")):
+        return measure_all(
+            args.input_dir, args.data_dir, flags.take_hook(flags.given(args)), args.clean, args.jobs, args.overwrite
+        )

@@ -22,8 +22,11 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--seed", type=flags.whole, help="draws the sample (default: as before, or 0)")
     flags.add_step(parser)
     flags.add_data_dir(parser)
+    flags.add_trust(parser)
     args = parser.parse_args(argv)
 
+    from domainbed_sharp.networks.python_modules import trusting_code
     from domainbed_sharp.trained.new_domain.predicting import Request, predict_folder
 
-    print(*predict_folder(Request(**vars(args))), sep="\n")
+    with trusting_code(vars(args).pop("trust_code")):
+        print(*predict_folder(Request(**vars(args))), sep="\n")

@@ -1,5 +1,6 @@
 """Copying, saving and loading weights."""
 
+import copy
 import io
 import pickle
 import re
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files
 from domainbed_sharp.state.isolation import assign_buffer, uncompiled
 
+Model = TypeVar("Model", bound=nn.Module)
 MODEL_FILE_KEYS = ("args", "model_input_shape", "model_num_classes", "model_num_domains", "model_hparams")
 
 
@@ -27,6 +29,9 @@ def copy_state(model: nn.Module) -> dict[str, Tensor]:
     copies: dict[tuple, Tensor] = {}
     state = model.state_dict()
     for name, value in state.items():
+        if not isinstance(value, Tensor):  # what `get_extra_state` gave
+            state[name] = copy.deepcopy(value)
+            continue
         place = (value.data_ptr(), value.shape, value.stride(), value.dtype)
         if place not in copies:
             copies[place] = value.to("cpu", copy=True)
@@ -45,9 +50,15 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(chain(model.named_parameters(), model.named_buffers()))
 
 
-@torch.no_grad()
-def predicting_tensors(model: Any, x: Tensor) -> dict[str, Tensor]:
-    """The parameters and buffers that `predict(x)` reads, in that order: no discriminator's, for one."""
+def copy_model(model: Model) -> Model:
+    """A deep copy, also of a model that holds results of its weights, as one under `weight_norm` does."""
+    held = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in held if not value.is_leaf})
+
+
+@contextmanager
+def reading() -> Iterator[dict[int, None]]:
+    """The ids of whatever torch's functions are given within the block, in that order."""
     read: dict[int, None] = {}
 
     class Reading(TorchFunctionMode):
@@ -56,8 +67,19 @@ def predicting_tensors(model: Any, x: Tensor) -> dict[str, Tensor]:
             return function(*args, **kwargs or {})
 
     with uncompiled(), Reading():
+        yield read
+
+
+@torch.no_grad()
+def predicting_tensors(model: Any, x: Tensor) -> dict[str, Tensor]:
+    """The parameters and buffers that `predict(x)` reads, in that order: no discriminator's, for one."""
+    with reading() as read:
         model.predict(x)
-    by_id = {id(tensor): (name, tensor) for name, tensor in named_tensors(model).items() if tensor.is_floating_point()}
+    by_id = {
+        id(tensor): (name, tensor)
+        for name, tensor in named_tensors(model).items()
+        if tensor.is_floating_point() and tensor.numel()
+    }
     return dict(by_id[key] for key in read if key in by_id)
 
 
@@ -100,21 +122,25 @@ def write_model_file(path: Path, saved: dict[str, Any]) -> None:
     files.write_bytes(path, content.getvalue())
 
 
-def read_model_file(path: Path) -> dict[str, Any]:
+def read_safely(path: Path) -> Any:
     """Load onto the CPU without running code. Numpy scalars, which random hyper-parameters are, are allowed."""
     scalar = np.float64(0).__reduce__()[0]
     allowed: list[Any] = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     allowed += [np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}]
-    if not path.is_file():
-        raise UserError(f"There is no checkpoint {path}. A run with --skip_model_save leaves none.")
     try:
         with torch.serialization.safe_globals(allowed):
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if named:
             raise UserError(f"Refusing {path}: loading it would run code ({named[1]}).") from None
         raise UserError(f"{path} is damaged or not a checkpoint. Copy it again, or retrain.") from error
+
+
+def read_model_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"There is no checkpoint {path}. A run with --skip_model_save leaves none.")
+    saved = read_safely(path)
     if not isinstance(saved, dict) or not all(k in saved for k in (*MODEL_FILE_KEYS, "model_dict")):
         raise UserError(f"{path} is not in the form of DomainBed's model.pkl.")
     return saved

@@ -56,7 +56,7 @@ def plan(spec: Spec, flags: Spec, need_data: bool) -> tuple[Spec, list[Job]]:
 def launch(spec: Spec, flags: Spec, confirmed: bool, strict: bool = False) -> int:
     launched = time.time()
     spec, jobs = plan(spec, flags, need_data=True)
-    from domainbed_sharp.sweep import launchers, outdated, preflight, slurm
+    from domainbed_sharp.sweep import launchers, networks, outdated, preflight, slurm
 
     sweep, launcher = Sweep(spec["output_dir"]), spec["command_launcher"]
     catalogue: Any = get_catalogue(jobs[0].execution.engine)
@@ -68,6 +68,8 @@ def launch(spec: Spec, flags: Spec, confirmed: bool, strict: bool = False) -> in
     pending = {job.folder.path: state for job, state in zip(jobs, states, strict=True) if not state.queued}
     pending = {path: state for path, state in pending.items() if state.name in ("waiting", "unknown", *STOPPED)}
     todo = [job for job in jobs if job.folder.path in pending]
+    for advice in networks.try_networks(todo, catalogue):
+        print(advice, file=sys.stderr)
     show(found := preflight.launch_warnings(jobs, todo, spec["existing"], catalogue, sweep.root))
     if strict and found:
         print("Nothing was launched, because of --strict.", file=sys.stderr)

@@ -11,6 +11,7 @@ from typing import Any
 from domainbed_sharp.algorithms.recipe import every_hparam
 from domainbed_sharp.catalogues import checks
 from domainbed_sharp.catalogues.catalogue import Catalogue
+from domainbed_sharp.catalogues.idle import NEW
 from domainbed_sharp.errors import UserError, unknown, warn
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
 from domainbed_sharp.records.search import GRID_SEARCH, grid_size
@@ -128,10 +129,13 @@ def expand(spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool) -> t
     ]
     for message in checks.unknown_hparams(catalogue, given, list(dict.fromkeys(pairs))) * bool(blocks):
         problems.append(message) if strict else warn(f"{message} It has no effect unless your own code reads it.")
+    for name in _of_no_algorithm(spec, pairs, catalogue) * bool(blocks):
+        message = f"{name} has no effect: it belongs to another algorithm. Leave it out."
+        problems.append(message) if name in NEW else warn(message)
     if problems:
         return [], problems
     jobs = [
-        block.job(base, *choice, trial)
+        _as_trained(block.job(base, *choice, trial), catalogue)
         for trial in range(max(block.n_trials for block in blocks))
         for block in blocks
         if trial < block.n_trials
@@ -139,6 +143,18 @@ def expand(spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool) -> t
         for choice in product(block.test_envs, block.hparams(), block.hparams_seeds)
     ]
     return list({job.args["output_dir"]: job for job in jobs}.values()), []
+
+
+def _of_no_algorithm(spec: Spec, pairs: list[tuple[str, str]], catalogue: Catalogue) -> list[str]:
+    """Those of our algorithms' hyper-parameters that `_block` would drop from every job."""
+    names = {name for table in HPARAM_TABLES for name in spec.get(table, ())} & {each.name for each in every_hparam()}
+    return sorted(name for name in names if not any(name in catalogue.registry_hparams(*pair, None) for pair in pairs))
+
+
+def _as_trained(job: Job, catalogue: Catalogue) -> Job:
+    if (changed := catalogue.as_trained(job)) is job:
+        return job
+    return in_folder(changed, job.folder.path.with_name(folder_name(changed.given)))
 
 
 def _block(spec: Spec, catalogue: Catalogue, dataset: str, algorithm: str) -> Block:
@@ -163,6 +179,9 @@ def _block(spec: Spec, catalogue: Catalogue, dataset: str, algorithm: str) -> Bl
     merged.setdefault("n_hparams", grid_size(merged["search"]) if had_grid else 20)
 
     wanted = merged.get("test_envs", "single")
+    if catalogue.recipe(algorithm).is_untrained:
+        merged |= {"n_hparams": 1, "n_hparams_from": 0}
+        wanted = "single" if wanted == "pairs" else wanted
     if isinstance(wanted, list):
         return Block(dataset, algorithm, merged, [sorted(e) if isinstance(e, list) else [e] for e in wanted])
     n = len(catalogue.environment_names(dataset, spec.get("data_dir")))
@@ -182,4 +201,4 @@ def _block_problems(block: Block, catalogue: Catalogue) -> list[str]:
     for name, values in (block.spec["grid"] | block.spec["search"]).items():
         choices += [(block.test_envs[0], json.dumps(parse_hparams(first) | {name: value})) for value in values]
     jobs = (block.job("ERM", envs, hparams, 0, 0) for envs, hparams in choices)
-    return [problem for job in jobs for problem in checks.job_problems(catalogue, job)]
+    return [problem for job in jobs for problem in checks.job_problems(catalogue, catalogue.as_trained(job))]

@@ -29,7 +29,8 @@ def _small(job: Job) -> bool:
     """Whether a run leaves most of a GPU idle."""
     hparams = get_catalogue(job.execution.engine).hparams(job.args)
     digits = "MNIST" in job.args["dataset"] and hparams.get("backbone") in ("mlp", "cnn")
-    return job.execution.own_loaders and (digits or bool(hparams.get("frozen_features")))
+    cached = hparams.get("tune") == "head" and not hparams.get("data_augmentation")
+    return job.execution.own_loaders and (digits or cached or bool(hparams.get("frozen_features")))
 
 
 def _per_gpu(jobs: list[Job], n_gpus: int) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_sharp.catalogues.catalogue import Catalogue
+from domainbed_sharp.catalogues.idle import idle_warnings
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.job import Job, changes, flag_words, trained_args
 from domainbed_sharp.records.warnings import Place, WarningRecord, listed, summed
@@ -41,7 +42,10 @@ def job_lines(jobs: list[Job]) -> Iterator[str]:
 def launch_warnings(
     jobs: list[Job], todo: list[Job], existing: list[Existing], catalogue: Catalogue, root: Path
 ) -> list[WarningRecord]:
-    found = list(_unequal_draws(_by_algorithm(jobs)))
+    trained = {
+        place: own for place, own in _by_algorithm(jobs).items() if not catalogue.recipe(place.algorithm).is_untrained
+    }
+    found = [*_unequal_draws(trained), *idle_warnings(catalogue, jobs, "Cannot run this sweep")]
     earlier = defaultdict(list)
     for run in existing:
         earlier[Place(run.args.get("dataset", ""), run.args.get("algorithm", ""))].append(run)

@@ -1,6 +1,5 @@
 """--precision and --compile, as far as an algorithm can take them."""
 
-import copy
 from functools import partial
 
 from domainbed_sharp.algorithms.composite import Composite
@@ -12,6 +11,7 @@ from domainbed_sharp.hook.run import Run
 from domainbed_sharp.networks.arithmetic import Arithmetic, has_bf16
 from domainbed_sharp.records import warnings
 from domainbed_sharp.state.isolation import forked_generators
+from domainbed_sharp.state.weights import copy_model
 
 
 def set_arithmetic(arithmetic: Arithmetic, run: Run, sources: SourceDomains) -> None:
@@ -31,10 +31,15 @@ def set_arithmetic(arithmetic: Arithmetic, run: Run, sources: SourceDomains) -> 
 
 def _can_compile(arithmetic: Arithmetic, run: Run, sources: SourceDomains) -> bool:
     """Tries one update on a copy, since a compiled graph has no second derivative."""
+    if any(each.frozen.output_shape for each in run.featurizers):
+        warnings.give(
+            "not_compiled", "A network whose frozen blocks are cached runs uncompiled.", "Leave out --compile."
+        )
+        return False
     base = run.algorithm.base if isinstance(run.algorithm, Composite) else run.algorithm
     with forked_generators(sources.seed):
         minibatches = next(sources.minibatches(sources.seed))
-        twice = arithmetic.differentiates_twice(partial(trial_update, copy.deepcopy(base), minibatches))
+        twice = arithmetic.differentiates_twice(partial(trial_update, copy_model(base), minibatches))
     if twice or run.recipe.own_base:
         why = "differentiates its featurizer twice" if twice else "hooks into the layers of its featurizer"
         warnings.give("not_compiled", f"{run.recipe.base} {why}, so it runs uncompiled.", "Leave out --compile.")

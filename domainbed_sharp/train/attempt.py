@@ -1,25 +1,32 @@
 """One go at a job: what both train loops do in the same way, before their first step and after their last."""
 
+import sys
 import uuid
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from domainbed_sharp.algorithms.composite import Composite
+from domainbed_sharp.algorithms.optimization import chosen_optimizer
 from domainbed_sharp.catalogues.catalogue import Catalogue, default_device
+from domainbed_sharp.catalogues.idle import idle_hparams
+from domainbed_sharp.catalogues.pairings import check_built
 from domainbed_sharp.data.fingerprints import class_names, data_print, environment_names
 from domainbed_sharp.data.splits import Split
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.hook import Hook
+from domainbed_sharp.hook.prefix_cache import cache_prefix
 from domainbed_sharp.hook.quantities import declared
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.networks.arithmetic import Arithmetic, adopt
 from domainbed_sharp.records import revisions
-from domainbed_sharp.records.description import Stage
+from domainbed_sharp.records.description import Network, Stage
 from domainbed_sharp.records.files import Row
-from domainbed_sharp.records.job import Job, seeds_of
+from domainbed_sharp.records.job import Job, parse_hparams, seeds_of
+from domainbed_sharp.records.schema import FORMAT, PARTIAL_FORMAT
 from domainbed_sharp.state.isolation import forked_generators
 from domainbed_sharp.train.arithmetic import set_arithmetic
 from domainbed_sharp.train.optimizers import fused_adam
@@ -45,7 +52,14 @@ class Attempt(ExitStack):
 
     def __enter__(self) -> "Attempt":
         self._revisions = self.enter_context(revisions.under(self.execution.revision))
-        self.enter_context(self.catalogue.building(self.catalogue.hparams(self.job.args)))
+        algorithm, hparams = self.job.args["algorithm"], self.catalogue.hparams(self.job.args)
+        self._ours, recipe = self.catalogue.our_hparams(hparams, algorithm), self.catalogue.recipe(algorithm)
+        self.networks = self.enter_context(self.catalogue.building(hparams, algorithm=algorithm))
+        home = sys.modules.get(self.catalogue.bases[self.catalogue.host_base(algorithm)].__module__, sys)
+        # Where DomainBed's own algorithms use SGD, it is for an adversary.
+        self._optimizers = self.enter_context(
+            chosen_optimizer(self._ours.get("optimizer"), home, not recipe.known_base)
+        )
         self.enter_context(self.catalogue.explaining_faults(self.job.args["algorithm"]))
         self._arithmetic = self.enter_context(Arithmetic())
         self.enter_context(self.catalogue.adopting(adopt))
@@ -61,7 +75,11 @@ class Attempt(ExitStack):
 
     def dataset(self, args: Row, hparams: Row) -> Any:
         with self._drawn_by(self._seeds.data):
-            return self.catalogue.make_dataset(args, hparams, self.execution)
+            dataset = self.catalogue.make_dataset(
+                args | {"algorithm": self.job.args["algorithm"]}, hparams, self.execution
+            )
+        self.networks.classes = class_names(dataset)
+        return dataset
 
     def algorithm(self, name: str, *signature: Any, **named: Any) -> Any:
         with self._drawn_by(self._seeds.weights):
@@ -77,9 +95,16 @@ class Attempt(ExitStack):
         self.execution = replace(self.execution, in_memory=all(split.in_memory for split in splits.values()))
         recipe, n_steps = self.catalogue.recipe(self.job.args["algorithm"]), args["steps"] or dataset.N_STEPS
         run = Run(args, hparams, self.job.settings, recipe, algorithm, dataset, splits, n_steps, self.execution)
+        run.from_elsewhere = self.networks.plan.is_from_elsewhere
+        check_built(self.catalogue, self.networks, self._ours, self.job.args["algorithm"], len(run.source_envs))
+        if self._ours.get("optimizer") and not self._optimizers:
+            raise UserError(
+                f"optimizer replaces torch's Adam, AdamW or SGD, and {recipe.base} builds none. Leave it out."
+            )
         self.hook, self.sources, self.data = Hook(run, self.folder), run.sources(), data_print(dataset)
         self.inputs = self.catalogue.inputs(self.job.args, hparams, self.execution.loop == "script")
         sweep = self.folder.path.resolve().parent
+        self._cached = cache_prefix(run, run.featurizers, training=True)
         self._start = share_start(run, self.data, sweep) if self.execution.shared_start else None
         set_arithmetic(self._arithmetic, run, self.sources)
         if isinstance(algorithm, Composite):
@@ -91,8 +116,17 @@ class Attempt(ExitStack):
         run = self.hook.run
         before = self.folder.read_description()
         tracker_id = before.tracker_id or (uuid.uuid4().hex if self.job.log else None)
+        if not run.args["skip_model_save"]:
+            self.networks.keep_base(self.folder.path.resolve().parent)
+        source, shape = self.networks.source, tuple(getattr(run.dataset, "original", run.dataset).input_shape)
         self.folder.advance(
             Stage.TRAINING,
+            format=PARTIAL_FORMAT if self.networks.frozen.tensors else FORMAT,
+            network=Network(
+                self.catalogue.network_name(self._ours, shape), source.configuration() if source else None, self._cached
+            ),
+            untrained=run.recipe.is_untrained,
+            idle=self._idle(),
             execution=self.execution,
             hook=self.job.settings,
             quantities=declared(self.job.settings),
@@ -108,6 +142,17 @@ class Attempt(ExitStack):
         self.trackers = self.enter_context(Trackers(self.job, run.hparams, tracker_id, first_unrecorded))
         self.clock.start()
         self.display.open(self.clock)
+
+    def _idle(self) -> dict[str, str]:
+        """Those that a launch can tell, and those that show once the network is built."""
+        found, typed = idle_hparams(self.catalogue, self.job.args), parse_hparams(self.job.args["hparams"])
+        if typed.get("backbone") and self.networks.plan.backbone and not self.networks.n_featurizers:
+            found["backbone"] = "the algorithm builds its network itself"
+        if typed.get("freeze_bn") and not any(
+            isinstance(each, _BatchNorm) for each in self.hook.run.algorithm.modules()
+        ):
+            found["freeze_bn"] = "the network has no BatchNorm"
+        return found
 
     def recorded(self, record: Row, sharpness: list[Row]) -> None:
         """A checkpoint's record is in results.jsonl."""

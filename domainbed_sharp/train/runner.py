@@ -16,7 +16,9 @@ from typing import Any
 from domainbed_sharp import __version__
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.checks import data_problems, job_problems, quoted_switches, unknown_hparams
+from domainbed_sharp.catalogues.idle import idle_warnings
 from domainbed_sharp.errors import RunFailed, UserError, describe, refuse, warn
+from domainbed_sharp.networks.python_modules import trusting_code
 from domainbed_sharp.records import warnings
 from domainbed_sharp.records.description import Description, Stage
 from domainbed_sharp.records.folder import RunFolder
@@ -31,14 +33,18 @@ from domainbed_sharp.trained.measuring import remeasure
 
 def train(job: Job) -> None:
     """`dbsharp train`: check the job, then run it."""
-    catalogue, args = get_catalogue(job.execution.engine), job.args
+    catalogue = get_catalogue(job.execution.engine)
+    with suppress(UserError):  # which is among the problems below
+        job = catalogue.as_trained(job)
+    args = job.args
     refuse(
         [*job_problems(catalogue, job), *data_problems(catalogue, job, args["output_dir"]), *tracker_problems(job.log)],
         "Cannot train",
     )
-    pairs = [(args["algorithm"], args["dataset"])]
-    for message in unknown_hparams(catalogue, parse_hparams(args["hparams"]), pairs):
+    unknown = unknown_hparams(catalogue, parse_hparams(args["hparams"]), [(args["algorithm"], args["dataset"])])
+    for message in unknown:
         warn(f"{message} It has no effect unless your own code reads it.")
+    warnings.show(idle_warnings(catalogue, [job], "Cannot train"))
     for message in quoted_switches(parse_hparams(args["hparams"])):
         warn(message)
     if not run_job(job):
@@ -143,7 +149,7 @@ def _train(job: Job, resuming: bool) -> str | None:
             **catalogue.provenance(),
         )
     try:
-        with attempt, _keeping_python_warnings(catalogue.checkout):
+        with attempt, _keeping_python_warnings(catalogue.checkout), _explaining_batches_of_one():
             (NativeLoop if attempt.execution.loop == "native" else ScriptLoop)(attempt).run()
     except Exception as error:
         with suppress(OSError):  # on a full disk the first error is the one to tell
@@ -153,6 +159,19 @@ def _train(job: Job, resuming: bool) -> str | None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder.path)) from error
         raise
     return attempt.error
+
+
+@contextmanager
+def _explaining_batches_of_one() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise UserError(
+            "BatchNorm met a batch of one example, from which it cannot take a variance. Raise batch_size, or if it "
+            "is the network's own, set freeze_bn to true."
+        ) from error
 
 
 @contextmanager
@@ -175,7 +194,8 @@ def _measure_again(job: Job) -> str | None:
     folder, failure = job.folder, None
     folder.advance(Stage.MEASURING, started=time.time())
     try:
-        remeasure(folder, job.settings, job.args["data_dir"])
+        with trusting_code():  # the user has named it in this very job
+            remeasure(folder, job.settings, job.args["data_dir"])
     except Exception as error:
         failure = describe(error)
         folder.advance(Stage.MEASURING, failure)

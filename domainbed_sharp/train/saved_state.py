@@ -11,7 +11,7 @@ import torch
 from domainbed_sharp import __version__
 from domainbed_sharp.data.fingerprints import data_change
 from domainbed_sharp.errors import UserError, describe
-from domainbed_sharp.networks.backbone import frozen_prints
+from domainbed_sharp.networks.sources import frozen_prints
 from domainbed_sharp.records import files, warnings
 from domainbed_sharp.records.fingerprints import digest, what_was_edited
 from domainbed_sharp.records.job import changes, trained_args
@@ -25,7 +25,9 @@ class SavedState:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._folder, self._run = attempt, attempt.folder, attempt.hook.run
-        self._shared = {"run": self._run, "sources": attempt.sources}
+        frozen = attempt.networks.frozen
+        self._shared = {"run": self._run, "sources": attempt.sources, "frozen": frozen}
+        self._shared |= {f"frozen {name}": tensor for name, tensor in frozen.tensors.items()}
         self._classes = code.own_classes(self._run.algorithm)
         self._logs = self._folder.results, self._folder.rows_file("sharpness")
         self._possible = True
@@ -37,6 +39,7 @@ class SavedState:
             "the checkpoint frequency": attempt.clock.checkpoint_freq,
             "the data's fingerprint": digest([attempt.data]),
             "code": {f"the code of {name}": value for name, value in code.code_prints(self._classes).items()},
+            "the fingerprint of the frozen weights": frozen.fingerprint if frozen.tensors else None,
             "Python": "{}.{}".format(*sys.version_info),
             "torch": ".".join(torch.__version__.split(".")[:2]),
             "domainbed_sharp": __version__,

@@ -34,7 +34,10 @@ def share_start(run: Run, data: DataPrint, sweep: Path) -> str:
     x = run.sources().first_inputs(2)
 
     def fingerprint() -> str:
-        return digest(t.detach().float().cpu().numpy().tobytes() for t in predicting_tensors(model, x).values())
+        frozen = [each.frozen.fingerprint for each in run.featurizers[:1] if each.frozen.tensors]
+        return digest(
+            chain(frozen, (t.detach().float().cpu().numpy().tobytes() for t in predicting_tensors(model, x).values()))
+        )
 
     live = unfrozen_names(model)
     with forked_generators(0), evaluating(model), preserved_buffers(model), torch.no_grad():

@@ -1,6 +1,7 @@
 """The mean of several saved models' logits, with the weights of only one in memory at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,15 @@ class Ensemble(nn.Module):
 
     def __init__(self, paths: list[Path], build: Callable[[dict[str, Any]], Any]) -> None:
         super().__init__()
-        self._members = [(path, _emptied(build(read_model_file(path)))) for path in paths]
+        self._members: list[tuple[Path, Any]] = [(path, _emptied(build(read_model_file(path)))) for path in paths]
+
+    @property
+    def members(self) -> list[Any]:
+        return [model for _, model in self._members]
+
+    def whole_first_member(self, device: str) -> AbstractContextManager[None]:
+        path, model = self._members[0]
+        return _loaded(model, path, device)
 
     @staticmethod
     def chunk_size(input_shape: Any) -> int:
@@ -30,17 +39,20 @@ class Ensemble(nn.Module):
     def predict(self, x: Tensor) -> Tensor:
         total: Any = 0
         for path, model in self._members:
-            total = total + _logits(model, path, x)
+            with _loaded(model, path, x.device):
+                total = total + torch.cat([as_logits(logits_of(model.predict(part))) for part in x.split(EVAL_BATCH)])
         return total / len(self._members)
 
 
-def _logits(model: Any, path: Path, x: Tensor) -> Tensor:
+@contextmanager
+def _loaded(model: Any, path: Path, device: Any) -> Iterator[None]:
     state = under_own_names(model, read_model_file(path)["model_dict"])
     try:
         for name, parameter in model.named_parameters():
             parameter.data = state.get(name, parameter.data)
-        model.to(x.device)
-        return torch.cat([as_logits(logits_of(model.predict(part))) for part in x.split(EVAL_BATCH)])
+        del state
+        model.to(device)
+        yield
     finally:
         _emptied(model)
 

@@ -1,11 +1,19 @@
 """Rebuilding a trained predictor from its model.pkl."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from domainbed_sharp.algorithms.hparams import plain
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.catalogue import Catalogue
+from domainbed_sharp.networks.backbone import stored_fingerprint
+from domainbed_sharp.networks.factory import Networks, base_file
+from domainbed_sharp.networks.plan import Plan
+from domainbed_sharp.networks.python_modules import check_trusted, trusting_code
+from domainbed_sharp.networks.source import configured
+from domainbed_sharp.networks.timm_models import QUICK_GELU
+from domainbed_sharp.records import revisions
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.state.isolation import forked_generators
 from domainbed_sharp.state.weights import load_state, read_model_file
@@ -14,14 +22,15 @@ from domainbed_sharp.trained.ensemble import Ensemble
 MEMBERS = "model_members"  # in an ensemble's model.pkl, the files beside it that hold its weights
 
 
-def load_model(path: str | Path, device: str = "cpu") -> Any:
+def load_model(path: str | Path, device: str = "cpu", *, trust_code: bool = False) -> Any:
     """The predictor in a model.pkl or model_best.pkl, ours or DomainBed's, in evaluation mode.
 
-    Call its `predict(x)`. Nothing is downloaded, and a file that would run code is refused. A model of the
-    domainbed engine needs a DomainBed checkout. Given a run folder, it loads model.pkl.
+    Call its `predict(x)`. A file that would run code is refused, and so is a python: backbone without `trust_code`.
+    Nothing is downloaded but the frozen weights of a model that was tuned in part. A model of the domainbed engine
+    needs a DomainBed checkout. Given a run folder, it loads model.pkl.
     """
     file = RunFolder(path).model if Path(path).is_dir() else Path(path)
-    with forked_generators():
+    with forked_generators(), trusting_code(trust_code):
         return build_predictor(read_model_file(file), file.parent).to(device)
 
 
@@ -36,17 +45,31 @@ def saved_hparams(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def build_predictor(saved: dict[str, Any], folder: Path) -> Any:
-    if MEMBERS in saved:
-        return Ensemble([folder.resolve() / Path(name).name for name in saved[MEMBERS]], _build_one).eval()
-    return _build_one(saved)
+    build = partial(_build_one, folder=folder, shared={})
+    with configured(RunFolder(folder).read_description().network.configuration):
+        if MEMBERS in saved:
+            return Ensemble([folder.resolve() / Path(name).name for name in saved[MEMBERS]], build).eval()
+        return build(saved)
 
 
-def _build_one(saved: dict[str, Any]) -> Any:
-    catalogue, hparams = catalogue_of(saved), saved_hparams(saved)
-    shape = tuple(saved["model_input_shape"])
-    base = catalogue.recipe(saved["args"]["algorithm"]).base
-    with catalogue.building(hparams, pretrained=False):
-        model = catalogue.make_algorithm(base, shape, saved["model_num_classes"], saved["model_num_domains"], hparams)
-    load_state(model, saved["model_dict"])
+def _build_one(saved: dict[str, Any], folder: Path, shared: dict[tuple, Networks]) -> Any:
+    """The members of an ensemble share their frozen weights."""
+    catalogue, hparams, state = catalogue_of(saved), saved_hparams(saved), saved["model_dict"]
+    algorithm, n_classes = saved["args"]["algorithm"], saved["model_num_classes"]
+    ours = catalogue.our_hparams(hparams, algorithm)
+    check_trusted(ours.get("backbone"))
+    frozen = next((stored_fingerprint(value) for name, value in state.items() if name.endswith("base_print")), None)
+    if (key := (Plan.of(ours), frozen)) not in shared:
+        # In the sweep's folder, which is one further up while an ensemble is being made.
+        bases = (base_file(sweep, frozen) for sweep in folder.resolve().parents[:2]) if frozen else ()
+        base = next((path for path in bases if path.is_file()), None)
+        shared[key] = Networks(ours, pretrained=bool(frozen and not base), base=base)
+    networks = shared[key]
+    networks.classes, networks.saved = list(map(str, range(n_classes))), state
+    revision = None if any(name.endswith(QUICK_GELU) for name in state) else revisions.CORRECTIONS[QUICK_GELU] - 1
+    signature = tuple(saved["model_input_shape"]), n_classes, saved["model_num_domains"], hparams
+    with catalogue.building(hparams, algorithm=algorithm, networks=networks), revisions.under(revision):
+        model = catalogue.recipe(catalogue.recipe(algorithm).base).base_class(catalogue.bases)(*signature)
+    load_state(model, state)
     model.eval()
     return model

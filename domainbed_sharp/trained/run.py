@@ -1,7 +1,7 @@
 """A finished run, opened again."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,13 +12,17 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed_sharp.data.fingerprints import class_names, data_change, data_print, environment_names
-from domainbed_sharp.data.splits import EVAL_BATCH, Split
+from domainbed_sharp.data.splits import EVAL_BATCH, STAND_INS, Split
 from domainbed_sharp.errors import UserError, warn
 from domainbed_sharp.hook.evaluation import Evaluation
+from domainbed_sharp.hook.prefix_cache import cache_prefix
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.measures.head import logits_of
 from domainbed_sharp.networks.arithmetic import Arithmetic
-from domainbed_sharp.networks.backbone import frozen_prints
+from domainbed_sharp.networks.plan import Plan
+from domainbed_sharp.networks.python_modules import trusting_code
+from domainbed_sharp.networks.source import configured
+from domainbed_sharp.networks.sources import frozen_prints
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.files import Row, read_rows
 from domainbed_sharp.records.fingerprints import what_was_edited
@@ -33,10 +37,16 @@ from domainbed_sharp.trained.preprocessing import Preprocessing, stand_in_datase
 
 
 def open_run(
-    folder: str | Path, *, data_dir: str | Path | None = None, device: str = "cpu", augment: bool = True
+    folder: str | Path,
+    *,
+    data_dir: str | Path | None = None,
+    device: str = "cpu",
+    augment: bool = True,
+    trust_code: bool = False,
 ) -> "TrainedRun":
     """The model, classes and splits of a finished run, ours or plain DomainBed's. See docs/python.md."""
-    return TrainedRun(RunFolder(folder), data_dir, device, augment)
+    with trusting_code(trust_code):
+        return TrainedRun(RunFolder(folder), data_dir, device, augment)
 
 
 def open_step(folder: Path, step: str, data_dir: str | None, device: str) -> "TrainedRun":
@@ -92,6 +102,11 @@ class TrainedRun:
         """Its algorithm, as the tables spell it."""
         return self.args["algorithm"] + (f" [{self.combined.label}]" if self.combined else "")
 
+    @contextmanager
+    def _as_trained(self) -> Iterator[None]:
+        with revisions.under(self.execution.revision), configured(self.description.network.configuration):
+            yield
+
     def _check_frozen_network(self) -> None:
         if change := what_was_edited(self.description.inputs, frozen_prints(self.hparams)):
             raise UserError(f"{self.folder.path} was trained on other features: {change} since. Put it back.")
@@ -100,7 +115,7 @@ class TrainedRun:
         self._check_frozen_network()
         hparams = self.hparams | ({} if self._augment else {"data_augmentation": False})
         # The dataset comes straight after seeding: MNIST's environments are dealt by the global generator.
-        with forked_generators(seed), revisions.under(self.execution.revision):
+        with forked_generators(seed), self._as_trained():
             self.catalogue.check_data(self.args["dataset"], self.args["data_dir"])
             return self.catalogue.make_dataset(self.args, hparams, self.execution)
 
@@ -156,7 +171,13 @@ class TrainedRun:
         settings = replace(settings, measures=()) if isinstance(self.model, Ensemble) else settings
         parts = self.catalogue.recipe(self.args["algorithm"]), self.model, self.dataset, self.batched_splits
         run = Run(self.args, self.hparams, settings, *parts, n_steps, self.execution, self.combined, self.chunk_size)
-        with forked_generators(self.args["seed"]), Arithmetic() as arithmetic:
+        run.from_elsewhere = Plan.of(self.catalogue.our_hparams(self.hparams, self.args["algorithm"])).is_from_elsewhere
+        with forked_generators(self.args["seed"]), Arithmetic() as arithmetic, ExitStack() as stack:
+            if self.description.network.cached:
+                for split in run.splits.values():  # the next model to see this data may be another
+                    stack.callback(STAND_INS.pop, split.environment, None)
+                with self.model.whole_first_member(run.device) if isinstance(self.model, Ensemble) else nullcontext():
+                    cache_prefix(run, run.featurizers, training=False)
             arithmetic.wrap(run.algorithm, partial(run.sources().first_inputs, 2), self.execution)
             yield run
 
@@ -169,7 +190,7 @@ class TrainedRun:
     @cached_property
     def preprocessing(self) -> Preprocessing:
         self._check_frozen_network()
-        with forked_generators(), revisions.under(self.execution.revision):
+        with forked_generators(), self._as_trained():
             dataset = stand_in_dataset(self) if self.missing_data else self.dataset
             return Preprocessing(dataset, self.args["test_envs"][0], self.input_shape, self.hparams, self._device)
 

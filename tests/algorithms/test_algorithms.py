@@ -17,7 +17,7 @@ from domainbed_sharp.algorithms.swad import SWAD
 from domainbed_sharp.catalogues import get_catalogue
 
 ENGINE = get_catalogue("standalone")
-EVERY = [*BASES, *STEP_RULES, *AVERAGERS, "ConvRSC+SAM+SWAD", "ConvRSC+FAM"]
+EVERY = [*(name for name in BASES if name != "ZeroShot"), *STEP_RULES, *AVERAGERS, "ConvRSC+SAM+SWAD", "ConvRSC+FAM"]
 
 
 def batch_norm_state(algorithm):
@@ -58,7 +58,8 @@ class TestContract:
         space = ENGINE.recipe(name).search_space()
         draws = [draw(space, "PACS", seed) for seed in (None, *range(20))]
         assert not any(hparam.problem(values[hparam.name]) for values in draws for hparam in space)
-        assert draws[1] == draw(space, "PACS", 0) and any(values != draws[0] for values in draws)
+        assert draws[1] == draw(space, "PACS", 0)
+        assert any(values != draws[0] for values in draws) != (name in ("WiSE", "BMA"))  # whose authors fix theirs
         erm = ENGINE.registry_hparams("ERM", "Folders", 3)
         assert erm.items() <= ENGINE.registry_hparams(name, "Folders", 3).items()
 

@@ -11,11 +11,12 @@ from torch.nn import functional as F
 from domainbed_sharp import UserError
 from domainbed_sharp.algorithms.miro import watched_layers
 from domainbed_sharp.catalogues import get_catalogue
+from domainbed_sharp.records import revisions
 
 SHAPE = (3, 32, 32)
 LAYERS = {
     "timm:test_resnet": ["maxpool", "layer1", "layer2", "layer3", "layer4"],
-    "timm:test_vit": ["blocks.1", "blocks.2", "blocks.4", "blocks.5"],
+    "timm:test_vit": ["patch_embed.proj", "blocks.1", "blocks.2", "blocks.4", "blocks.5"],
 }
 
 
@@ -78,9 +79,15 @@ def test_which_layers_are_watched():
     with torch.device("meta"):
         resnet = torchvision.models.resnet50()
         theirs = torchvision.models.VisionTransformer(32, 16, 8, 2, 8, 8)
-    assert watched_layers(resnet).layers == [resnet.maxpool, resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4]
-    assert watched_layers(vit).layers == list(vit.blocks[2::3])
-    assert watched_layers(theirs).layers == list(theirs.encoder.layers[1::2])
+
+    def layers(network):
+        return [layer for layer, _ in watched_layers(network)]
+
+    assert layers(resnet) == [resnet.maxpool, resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4]
+    assert layers(vit) == [vit.patch_embed.proj, *vit.blocks[2::3]]
+    assert layers(theirs) == [theirs.conv_proj, *theirs.encoder.layers[1::2]]
+    with revisions.under(2):
+        assert layers(vit) == list(vit.blocks[2::3])
     with pytest.raises(UserError, match="neither"):
         watched_layers(torch.nn.Linear(2, 2))
 

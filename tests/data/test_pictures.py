@@ -13,7 +13,7 @@ from scipy.stats import ks_2samp
 from support import ROOT, accuracies, assert_same_run, described, few_photographs, image_tree, python, rows
 from torchvision import transforms
 
-from domainbed_sharp.data import Folders, augmentation, picture_cache
+from domainbed_sharp.data import Folders, augmentation
 from domainbed_sharp.data.splits import Split
 from domainbed_sharp.data.transforms import is_standard, normalised, standard_transform
 from domainbed_sharp.records.execution import Execution
@@ -106,11 +106,7 @@ def test_runs_that_start_together_decode_once_and_changed_pictures_again(tmp_pat
         split = Split(Folders(str(root), [0], {"data_augmentation": False})[0], 0, FAST)
         return next(split.in_order(9, seed=0))[0].numpy().tobytes()
 
-    def once(decoder, count):
-        os.mkdir(tmp_path / "built")
-        return [decoder[range(count)]]
-
-    in_workers["domainbed_sharp.data.picture_cache._chunks"] = once
+    in_workers["domainbed_sharp.data.record_files.label_entry"] = lambda *_: os.mkdir(tmp_path / "built once")
     outcomes = list(pool.run_all([read] * 3, pool.slots(3), "test"))
     assert {(result, error) for _, result, error in outcomes} == {(read(), None)}
     path, times = root / "a/cat/0.png", (root / "a/cat/0.png").stat()
@@ -150,7 +146,7 @@ def test_a_full_disk_costs_speed_and_changes_no_number(dbsharp, tmp_path, monkey
         *SMALL,
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(picture_cache, "SPARE_BYTES", 2**60)
+        patch.setattr("domainbed_sharp.data.record_files.SPARE_BYTES", 2**60)
         dbsharp(*flags, "--output_dir", tmp_path / "full")
     assert not list(tmp_path.glob("cache/pictures/*"))
     dbsharp(*flags, "--output_dir", tmp_path / "cached")

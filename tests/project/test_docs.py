@@ -1,13 +1,12 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import torch
-from domainbed_sharp import load_results
 import re
 
 import pytest
-from support import ROOT, blocks, command_lines, python, rows, slow
+import torch
+from support import ROOT, blocks, command_lines, python, rows, saved_weights, slow
 
-from domainbed_sharp import bounds, open_run
+from domainbed_sharp import bounds, load_results, open_run
 from domainbed_sharp.scripts.main import COMMANDS, run
 from domainbed_sharp.sweep import commands
 from domainbed_sharp.sweep.spec import read_spec
@@ -68,8 +67,8 @@ def test_the_example_extension(tmp_path):
     (metadata / "entry_points.txt").write_text(re.sub(r"(\S+) =\n +", r"[\1]\n", blocks(page, "ini")[0]))
     python("-m", "domainbed_sharp", *command_lines(blocks(page, "bash")[0])[0], cwd=tmp_path)
     assert rows(tmp_path / "train_output/results.jsonl")[0]["hparams"]["signsam_rho"] == 1e-4
-    last, model = load_results(tmp_path / "train_output").iloc[-1], open_run(tmp_path / "train_output").model
-    assert last["weight_norm"] == pytest.approx(torch.cat([p.flatten() for p in model.parameters()]).norm().item(), 1e-4)
+    last, weights = load_results(tmp_path / "train_output").iloc[-1], saved_weights(tmp_path / "train_output/model.pkl")
+    assert last["weight_norm"] == pytest.approx(torch.cat([p.flatten() for p in weights.values()]).norm().item(), 1e-4)
     assert last["source_error"] == pytest.approx(1 - last["val_accuracy"], abs=1e-3)
 
 

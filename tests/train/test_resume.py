@@ -252,7 +252,7 @@ def test_an_algorithm_written_yesterday_resumes_in_a_new_process(checkout, tmp_p
     python(*command, tmp_path / "sound", env=fork)
     python(*command, tmp_path / "run", env=fork | {"KILL_AT": "5"}, status=-signal.SIGKILL)
     with (tmp_path / "fork/domainbed/algorithms.py").open("a") as file:
-        file.write("\nclass Todays(ERM):\n    pass\nmisc.UNUSED = 1\n")
+        file.write("\nclass Todays(ERM):\n    pass\nERM.UNUSED = 1\n")
     assert "Resuming after 3" in python(*command, tmp_path / "run", env=fork).stderr
     assert_same_run(tmp_path / "run", tmp_path / "sound")
     assert [warning["kind"] for warning in described(tmp_path / "run")["warnings"]] == ["code"]

@@ -158,14 +158,14 @@ def test_frozen_features_follow_a_transform_whose_name_stays(tmp_path):
 
 def test_a_local_backbone_gives_the_same_weights_first_and_second_in_a_process(train, dbsharp, tmp_path):
     spec = local_network(tmp_path / "net", 0)
-    timm_models._built_configuration.cache_clear()
+    timm_models._described.clear()
     for name in ("first", "second"):
         train(name, backbone=spec)
     assert same_state(*(saved_weights(tmp_path / f"out/{name}/model.pkl") for name in ("first", "second")))
     config = json.loads((tmp_path / "net/config.json").read_text())
     config["pretrained_cfg"]["mean"] = [0.1] * 3
     (tmp_path / "net/config.json").write_text(json.dumps(config))
-    assert timm_models.own_inputs(spec)[1] == [0.1] * 3
+    assert timm_models.Timm(spec[5:]).inputs().mean == [0.1] * 3
     flags = ["--engine", "standalone", "--datasets", "Folders", "--data_dir", tmp_path / "data", "--n_hparams", 1]
     flags += [
         "--hparams",

@@ -11,6 +11,7 @@ import timm
 import torch
 import torchvision
 
+from domainbed_sharp.algorithms import optimization
 from domainbed_sharp.catalogues.catalogue import Catalogue, Key, Streams
 from domainbed_sharp.catalogues.domainbed import datasets
 from domainbed_sharp.catalogues.domainbed.checkout import Checkout, is_upstream_script
@@ -21,7 +22,10 @@ from domainbed_sharp.data.environments import split_environments
 from domainbed_sharp.data.splits import Batch, Split
 from domainbed_sharp.data.transforms import SIDE
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.networks.backbone import Backbone, chosen_backbone
+from domainbed_sharp.networks.backbone import Backbone, Tuned
+from domainbed_sharp.networks.factory import Networks
+from domainbed_sharp.networks.plan import KEYS, chosen_backbone
+from domainbed_sharp.networks.sources import source_of
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.fingerprints import Fingerprints
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job
@@ -33,6 +37,8 @@ HOST_FAULTS = {
     "RDM": (("CUDA", "NVIDIA"), "calls .cuda(), so it needs a GPU"),
     "Fishr": (("grad_batch", "backpack"), "needs BackPACK 1.3 and a torch of its time"),
 }
+_OF_RESNET = ("resnet18", "resnet50_augmix", "resnet_dropout", "freeze_bn")
+_OF_DINO = ("dinov2", "vit_attn_tune", "vit_dropout")
 
 
 class DomainBed(Catalogue):
@@ -79,41 +85,89 @@ class DomainBed(Catalogue):
     def picture_folder(self, dataset: str) -> str | None:
         return datasets.tree_folder(self.dataset_class(dataset)) or super().picture_folder(dataset)
 
-    def network_hparams(self, hparams: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A fork may have a `backbone` of its own. It is then ours only with a value that the fork never names."""
-        value = hparams.get("backbone")
-        if value is None or "backbone" not in self.base_hparams("ERM", "PACS", None):
+    def our_hparams(self, hparams: Mapping[str, Any], algorithm: str = "ERM") -> Mapping[str, Any]:
+        """A key that a fork registers or reads is its own, but for a `backbone` whose value it never names."""
+        ours = {*KEYS, *(each.name for each in optimization.HPARAMS)} - {"frozen_features"}
+        if not (given := {name for name in ours if hparams.get(name)}):
             return hparams
-        unnamed = value in ("mlp", "cnn") and not re.search(f"['\"]{value}['\"]", inspect.getsource(self._networks))
-        return hparams if unnamed or str(value).startswith("timm:") else {**hparams, "backbone": None}
+        base = self.host_base(algorithm)
+        theirs = given & {*self.base_hparams(base, "PACS", None), *self._parts.keys(base)}
+        if "backbone" in theirs and source_of(value := hparams["backbone"]):
+            named = ":" not in value and re.search(f"['\"]{value}['\"]", inspect.getsource(self._networks))
+            theirs -= set() if named else {"backbone"}
+        return {name: value for name, value in hparams.items() if name not in theirs}
+
+    def why_unread(self, name: str, args: Mapping[str, Any], hparams: Mapping[str, Any]) -> str | None:
+        own = not chosen_backbone(self.our_hparams(hparams, args["algorithm"]))
+        mentions = partial(self._parts.mentions, name, self.host_base(args["algorithm"]), args["dataset"])
+        if not mentions(with_featurizer=own):
+            replaced = mentions(with_featurizer=True) and "only the checkout's own network reads it"
+            return super().why_unread(name, args, hparams) and (replaced or "no code that this run uses names it")
+        if not (own and self._parts.has_upstreams_networks and name in (*_OF_RESNET, *_OF_DINO, "vit")):
+            return None
+        if (
+            getattr(self.dataset_class(args["dataset"]), "INPUT_SHAPE", None) == (3, 28, 28)
+            or "MNIST" in args["dataset"]
+        ):
+            return "the network for digits has no such setting"
+        if name in (_OF_RESNET if hparams.get("vit") else _OF_DINO):
+            return f"it belongs to the network that vit={str(not hparams.get('vit')).lower()} selects"
+        return (
+            "resnet50_augmix replaces that network" if name == "resnet18" and hparams.get("resnet50_augmix") else None
+        )
+
+    def network_name(self, hparams: Mapping[str, Any], input_shape: tuple[int, ...]) -> str | None:
+        photographs = self.image_size(hparams) or input_shape[1:] == (SIDE, SIDE)
+        if chosen_backbone(hparams) or not (photographs and self._parts.has_upstreams_networks):
+            return super().network_name(hparams, input_shape)
+        if hparams.get("vit"):
+            return "torch-hub:dinov2_vitb14.lvd142m"
+        if hparams.get("resnet50_augmix"):
+            return "timm:resnet50.ram_in1k"
+        return f"torchvision:resnet{18 if hparams.get('resnet18') else 50}.in1k"
 
     def open_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
         return datasets.open_dataset(self.dataset_class(args["dataset"]), args, hparams, execution.own_loaders)
 
     @contextmanager
-    def building(self, hparams: Mapping[str, Any], pretrained: bool = True) -> Iterator[None]:
-        hparams = self.network_hparams(hparams)
+    def building_with(self, networks: Networks, hparams: Mapping[str, Any]) -> Iterator[None]:
+        host, plan = self._networks, networks.plan
+        own_featurizer, own_classifier, own_cnn = (
+            host.Featurizer,
+            getattr(host, "Classifier", None),
+            getattr(host, "MNIST_CNN", None),
+        )
+
+        def native(shape: Any, *args: Any, **kwargs: Any) -> Any:
+            # DomainBed chooses a network by the size of its input, and a ResNet takes any size.
+            with patched(host, "MNIST_CNN", own_cnn):
+                return own_featurizer((shape[0], SIDE, SIDE) if self.image_size(hparams) else shape, *args, **kwargs)
+
+        def featurizer(input_shape: Any, *args: Any, **kwargs: Any) -> Any:
+            given = kwargs.get("hparams") or next((each for each in args if isinstance(each, Mapping)), hparams)
+            return networks.featurizer(input_shape, given, partial(native, input_shape, *args, **kwargs))
+
+        def classifier(in_features: int, out_features: int, *args: Any, **kwargs: Any) -> Any:
+            assert own_classifier
+            return networks.classifier(
+                in_features, out_features, partial(own_classifier, in_features, out_features, *args, **kwargs)
+            )
+
         with ExitStack() as stack:
-            if chosen_backbone(hparams):
-                stack.enter_context(patched(self._networks, "Featurizer", partial(self._backbone, pretrained)))
-                # URM accepts only featurizers of DomainBed's own types, and this one is now never built.
-                stack.enter_context(patched(self._networks, "MNIST_CNN", Backbone))
-            elif not pretrained:
-                builders = [
+            stack.enter_context(patched(host, "Featurizer", featurizer))
+            if plan.backbone or not plan.is_plain:
+                # URM accepts only featurizers of DomainBed's own types.
+                stack.enter_context(patched(host, "MNIST_CNN", Backbone if plan.is_plain else Tuned))
+            if plan.head != "random" and own_classifier:
+                stack.enter_context(patched(host, "Classifier", classifier))
+            if not plan.backbone and (plan.weights or not networks.pretrained):
+                for owner, name in (
                     (timm, "create_model"),
                     (torchvision.models, "resnet18"),
                     (torchvision.models, "resnet50"),
-                ]
-                for owner, name in builders:
+                ):
                     stack.enter_context(patched(owner, name, partial(_untrained, getattr(owner, name))))
-            if self.image_size(hparams) and not chosen_backbone(hparams):
-                # DomainBed chooses a network by the size of its input, and a ResNet takes any size.
-                build = partial(_as_for_photographs, self._networks.Featurizer)
-                stack.enter_context(patched(self._networks, "Featurizer", build))
             yield
-
-    def _backbone(self, pretrained: bool, input_shape: Any, hparams: Any, *others: Any, **named: Any) -> Backbone:
-        return Backbone(input_shape, self.network_hparams(hparams), pretrained)
 
     def adopting(self, adopt: Callable[[Any], Any]) -> AbstractContextManager[Any]:
         build = self._networks.Featurizer
@@ -181,10 +235,6 @@ def staying_on(device: str) -> AbstractContextManager[None]:
 def stream_seed() -> int:
     """The seed of a stream of batches, which both loops draw where train.py makes its loader."""
     return int(torch.randint(2**31, ()))
-
-
-def _as_for_photographs(build: Any, input_shape: Any, *args: Any, **kwargs: Any) -> Any:
-    return build((input_shape[0], SIDE, SIDE), *args, **kwargs)
 
 
 def _untrained(build: Any, *args: Any, pretrained: Any = None, weights: Any = None, **kwargs: Any) -> Any:

@@ -10,6 +10,12 @@ from domainbed_sharp.records.fingerprints import Fingerprints, digest
 
 # A run records what the registry gave it. That and the two lists grow with every algorithm that is added.
 IGNORED = ("hparams_registry.py", "ALGORITHMS", "DATASETS")
+# Those of b93c22a, of which it is known which hyper-parameters they act on.
+UPSTREAM_NETWORKS = {
+    "DinoV2 in networks.py": "4843b222",
+    "Featurizer in networks.py": "9059705e",
+    "ResNet in networks.py": "7b9f3ccf",
+}
 SCRIPT = "scripts/train.py"
 
 
@@ -22,8 +28,23 @@ class CheckoutCode:
         files = [checkout.train_script, *(path for path in loaded if path.is_relative_to(checkout.root))]
         self._code = code = Code(checkout.root, files, algorithms_and_datasets, IGNORED)
         # What nothing mentions may be looked up by its name at run time, by any run.
-        unclaimed = code.names - code.reached(algorithms_and_datasets)
-        self._shared = code.reached([ON_IMPORT, *unclaimed], avoiding=algorithms_and_datasets)
+        self._roots = [ON_IMPORT, *code.names - code.reached(algorithms_and_datasets)]
+        self._classes = {*algorithms_and_datasets}
+        self._shared = code.reached(self._roots, avoiding=self._classes)
+
+    def mentions(self, key: str, algorithm: str, dataset: str, with_featurizer: bool) -> bool:
+        unbuilt = set() if with_featurizer else {"Featurizer"}
+        reached = self._code.reached(self._roots, self._classes | unbuilt) | self._code.reached(
+            [algorithm, dataset], unbuilt
+        )
+        return self._code.mentions(reached, key)
+
+    def keys(self, algorithm: str) -> set[str]:
+        return self._code.keys(self._shared | self._code.reached([algorithm]))
+
+    @property
+    def has_upstreams_networks(self) -> bool:
+        return self._code.prints(["Featurizer", "ResNet", "DinoV2"]) == UPSTREAM_NETWORKS
 
     def prints(self, algorithm: str, dataset: str, with_script: bool) -> Fingerprints:
         found = self._code.prints(self._shared | self._code.reached([algorithm, dataset]))

@@ -13,7 +13,7 @@ from domainbed_sharp.results.analysis import statistics
 from domainbed_sharp.results.analysis.checkpoint_warnings import about_checkpoints, unsound_models
 from domainbed_sharp.results.analysis.declarations import how_measured, settings_by_row
 from domainbed_sharp.results.analysis.frame import COLLAPSED, with_warnings
-from domainbed_sharp.results.analysis.selection import highest, single, trained
+from domainbed_sharp.results.analysis.selection import highest, searched, single
 from domainbed_sharp.results.grouping.comparability import cohorts, stated
 
 ALL = "all"
@@ -60,7 +60,7 @@ def correlations(runs: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
         if metric not in runs:
             raise UserError(unknown("metric", metric, runs.select_dtypes("float").columns))
     taken: dict[tuple, Any] = {}
-    runs = trained(runs).reset_index(drop=True)
+    runs = searched(runs).reset_index(drop=True)
     rows = [
         {"dataset": dataset, "metric": metric} | row
         for dataset, part in runs[runs["flag"] == ""].groupby("dataset", sort=False)

@@ -270,6 +270,7 @@ def _about(each: LabelledRow, run: RunData, settings: str, with_hparams: bool) -
         "n_test_envs": len(run.slot.test_envs),
         "source_env": np.nan if each.row.source is None else each.row.source,
         "finished": run.finished,
+        "untrained": run.description.untrained,
         "train_time": run.seconds,
         "members": sum(member.used for member in combined.members) if (combined := run.description.combined) else 0,
         "_averaged_from": first if is_index(first := run.description.averager.get("first_step")) else 0,

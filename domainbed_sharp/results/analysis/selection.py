@@ -11,7 +11,7 @@ from domainbed_sharp.errors import UserError, unknown
 GROUP = ["dataset", "algorithm", "test_env", "trial_seed"]
 SELECTED = ("regret", "worst_accuracy")  # the columns that `select` adds
 _READ = [*GROUP, "hparams_seed", "step", "last", "n_envs", "n_test_envs", "source_env", "other_env", "other_accuracy"]
-_READ += ["members", "accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "relative_flatness"]
+_READ += ["members", "untrained", "accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "relative_flatness"]
 
 
 def single(frame: pd.DataFrame) -> pd.DataFrame:
@@ -23,6 +23,12 @@ def single(frame: pd.DataFrame) -> pd.DataFrame:
 def trained(frame: pd.DataFrame) -> pd.DataFrame:
     """Without the ensembles and soups, which are no draws, and no samples apart from their members."""
     return frame[frame["members"] == 0] if "members" in frame and frame["members"].any() else frame
+
+
+def searched(frame: pd.DataFrame) -> pd.DataFrame:
+    """Also without the models that were not trained at all."""
+    runs = trained(frame)
+    return runs[~runs["untrained"]] if "untrained" in runs and runs["untrained"].any() else runs
 
 
 def highest(frame: pd.DataFrame, score: str, group: list[str] = GROUP) -> pd.DataFrame:
@@ -60,7 +66,10 @@ def _loo(frame: pd.DataFrame) -> pd.DataFrame:
     if not scores:
         return frame.iloc[:0]
     scored = single(frame).join(pd.concat(scores), on=keys, how="inner")
-    return highest(scored, "_loo").drop(columns="_loo")
+    chosen = highest(scored, "_loo").drop(columns="_loo")
+    # Of a model that was not trained there is nothing to choose.
+    given = single(frame[frame["untrained"]]) if "untrained" in frame else frame.iloc[:0]
+    return frame.loc[chosen.index.union(given.index)] if len(given) else chosen
 
 
 def _flat(frame: pd.DataFrame) -> pd.DataFrame:

@@ -20,7 +20,10 @@ AVERAGE = "Avg"
 # These are named wherever they differ at all, and not only among the rows of one algorithm.
 MODES = ("engine", "fast", "precision", "compile", "eval_samples", "shared_start")
 DATA = ("data_path", "data")  # the same within a dataset
-NETWORK = ("hparams.backbone", "hparams.frozen_features", "hparams.image_size")  # which any algorithm can be given
+START = tuple(f"hparams.{name}" for name in ("backbone", "frozen_features", "image_size", "weights"))
+NETWORK = (*START, "hparams.head", "hparams.tune")
+# Any algorithm can be given these, so a row that lacks one differs from a row that has it.
+ANYONES = (*NETWORK, *(f"hparams.{name}" for name in ("optimizer", "schedule", "warmup_steps", "text_margin")))
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ def _varying(rows: list[TableRow]) -> list[str]:
 def _worth_comparing(rows: list[TableRow], named: list[str]) -> list[str]:
     """Hyper-parameters that a user set, and switches that differ. Other defaults may depend on the algorithm."""
     switches: dict[str, set[str]] = defaultdict(set)
+    rows = [row for row in rows if not row.untrained]
     for row in rows:
         for key, value in row.facts.items():
             if key[1:] == ("default",) and value in ("true", "false"):
@@ -181,11 +185,14 @@ def _by_value(value: str | None) -> tuple:
 def _settings(row: TableRow, compared: list[str]) -> Row:
     """The row's settings as plain values, for comparing it with the rows of other algorithms."""
     settings: dict[str, Any] = {key[0]: json.loads(value) for key, value in row.facts.items() if len(key) == 1}
+    if row.untrained:  # so only its network counts
+        settings = {name: value for name, value in settings.items() if name in (*MODES, *DATA, "holdout_fraction")}
+        compared = [name for name in compared if name in START]
     for name in compared:
         value = _value(row, name)
         if row.facts.get((name, "fixed")) == SEARCHED:
             settings[name] = f"searched around {value}" if value else SEARCHED
-        elif value is not None or name in NETWORK:
+        elif value is not None or name in ANYONES:
             settings[name] = json.loads(value or UNSET)
     return settings | ({} if row.source is None else {"source": row.source})
 

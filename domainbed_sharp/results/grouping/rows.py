@@ -23,6 +23,10 @@ class TableRow:
     def algorithm(self) -> str:
         return self.runs[0].slot.algorithm
 
+    @property
+    def untrained(self) -> bool:
+        return self.runs[0].description.untrained
+
 
 @dataclass
 class _Gathering:

@@ -25,6 +25,7 @@ def unlike_runs(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
         own = [each for each in rows if each.row.dataset == dataset]
         yield from _settings(own)
         yield from _quantities(own)
+    yield from _idle(rows)
 
 
 def _code(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
@@ -118,3 +119,16 @@ def _quantities(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
             f"On {rows[0].row.dataset} the runs differ in {what} for {listed(own)}, so those values are not comparable."
         )
         yield WarningRecord(kind, cause, "Run `dbsharp measure` with one setting.")
+
+
+def _idle(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
+    """A sweep gives every algorithm the same --hparams, so one that acts on another row is no mistake in this one."""
+    trained = [each for each in rows if not (each.row.untrained or each.row.runs[0].description.combined)]
+    idle = [(each, {k: v for run in each.row.runs for k, v in run.description.idle.items()}) for each in trained]
+    for each, own in idle:
+        for name, reason in own.items():
+            typed = each.row.runs[0].typed.get(name)
+            acts = any(name not in theirs and other.row.runs[0].typed.get(name) == typed for other, theirs in idle)
+            if f"hparams.{name}" in each.named or typed is None or not acts:
+                cause = f"{name} had no effect on {each.row.algorithm}: {reason}."
+                yield WarningRecord("idle", cause, "Draw no conclusion about it from these rows.", each.cells())

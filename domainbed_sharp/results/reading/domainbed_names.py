@@ -41,5 +41,5 @@ def dataset_rank(name: str) -> tuple[int, str]:
 
 
 def algorithm_rank(name: str) -> tuple[int, str]:
-    """An ensemble or a soup, such as ERM [soup], follows its algorithm."""
-    return _rank(_ALGORITHMS.split(), name.partition(" [")[0])[0], name
+    """ZeroShot is the row to beat. An ensemble or a soup, such as ERM [soup], follows its algorithm."""
+    return _rank(["ZeroShot", *_ALGORITHMS.split()], name.partition(" [")[0])[0], name

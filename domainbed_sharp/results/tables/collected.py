@@ -8,8 +8,9 @@ import pandas as pd
 from domainbed_sharp.records.quantities import CLEAN
 from domainbed_sharp.records.warnings import Place, WarningRecord
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.analysis.selection import RULES, single, trained
+from domainbed_sharp.results.analysis.selection import RULES, searched, single
 from domainbed_sharp.results.grouping.labels import AVERAGE
+from domainbed_sharp.results.tables.backbones import backbone_sentences
 from domainbed_sharp.results.tables.captions import meanings
 from domainbed_sharp.results.tables.document import Document, Section, Table, number
 from domainbed_sharp.results.tables.summary import Cell, Rows, View, across_datasets
@@ -141,6 +142,7 @@ def _run_notes(results: Results) -> list[str]:
     notes = [f"Each trial chooses among {draws}."] if (draws := draws_of(frame)) else []
     for label, sizes in frame[frame["members"] > 0].groupby("algorithm", sort=False)["members"]:
         notes.append(f"{label} has {span(set(sizes))} members, and is the same model under every selection rule.")
+    notes += backbone_sentences(results.rows)
     if any(dataset.startswith("WILDS") for dataset in results.environments):
         notes.append("WILDS figures follow DomainBed's protocol, and are not those of the WILDS leaderboard.")
     modes = frame[["engine", "fast"]].drop_duplicates()
@@ -151,7 +153,7 @@ def _run_notes(results: Results) -> list[str]:
 
 def draws_of(runs: pd.DataFrame) -> str:
     """In words, how many draws a trial has. Ensembles and soups have none."""
-    counts = set(single(trained(runs)).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
+    counts = set(single(searched(runs)).groupby(["dataset", "algorithm", "test_env", "trial_seed"]).size())
     return f"{span(counts)} draw{'s' * (max(counts) > 1)} of hyper-parameters" if counts else ""
 
 

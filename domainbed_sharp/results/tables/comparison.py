@@ -7,6 +7,7 @@ import pandas as pd
 
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.tables.backbones import backbone_sentences
 from domainbed_sharp.results.tables.captions import meanings
 from domainbed_sharp.results.tables.document import Document, Table, number
 
@@ -57,6 +58,7 @@ def comparison_tables(results: Results, table: pd.DataFrame, selection: str, war
         "Above/tied/below counts the pairs: for accuracy, wins, ties and losses. The verdict follows Holm's p, "
         "corrected over every comparison of the metric.",
         *meanings(results, table["metric"].unique()),
+        *backbone_sentences(results.rows),
     ]
     if table["incomplete_trials"].any():
         document.notes.append("Trials in which a pair or its metric is missing are left out.")

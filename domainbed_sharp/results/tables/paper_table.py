@@ -1,7 +1,7 @@
 """The one table of `dbsharp table`, before a format is chosen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from domainbed_sharp.errors import UserError, unknown
@@ -11,6 +11,7 @@ from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.selection import RULES, single
 from domainbed_sharp.results.grouping.comparability import differences
 from domainbed_sharp.results.grouping.labels import AVERAGE, chosen_labels
+from domainbed_sharp.results.tables.backbones import backbone_sentences
 from domainbed_sharp.results.tables.captions import meanings
 from domainbed_sharp.results.tables.collected import draws_of, footnote, span, spread
 from domainbed_sharp.results.tables.document import number
@@ -115,6 +116,16 @@ def paper_table(results: Results, layout: Layout) -> PaperTable:
     table = PaperTable(
         "", name, columns, {}, [], {}, warnings, notes, quantities, meanings(results, metrics, titled=True)
     )
+    renamed, shown_rows = (
+        {pair[0]: pair[1] for pair in layout.rename},
+        (each for each in results.rows if each.label in labels),
+    )
+    own_rows = (
+        replace(each, label=renamed.get(each.label, each.label))
+        for each in shown_rows
+        if dataset in (None, each.row.dataset)
+    )
+    table.meanings += backbone_sentences(own_rows)
     for (_, trial), rows in summaries_of(results, [layout.selection], metrics, layout.by_trial).items():
         cells = rows if dataset else across_datasets(results, rows)
         _add_lines(

@@ -16,7 +16,6 @@ from domainbed_sharp.hook.evaluation import Evaluation
 from domainbed_sharp.hook.hook import final_rows, store, store_predicted
 from domainbed_sharp.hook.quantities import declared
 from domainbed_sharp.hook.run import Run
-from domainbed_sharp.networks.backbone import frozen_prints
 from domainbed_sharp.records import files
 from domainbed_sharp.records.description import Combination, Stage
 from domainbed_sharp.records.folder import RunFolder
@@ -45,6 +44,7 @@ def derive(group: Group, method: str, folder: RunFolder, data_dir: str | None, d
         "hparams": json.dumps(group.typed) if group.typed else None,
     }
     settings = leader.description.hook or HookSettings()
+    folder.describe(format=leader.description.format, network=leader.description.network)
     with trained.evaluating(settings, step + 1) as run:
         _check_data(group, trained, run, leader)
         paths = tqdm([path for path, _ in others], "members", unit="run", leave=False, disable=None)
@@ -70,7 +70,7 @@ def derive(group: Group, method: str, folder: RunFolder, data_dir: str | None, d
         hook=settings,
         quantities=declared(settings),
         combined=trained.combined,
-        inputs=trained.catalogue.code_prints(args) | frozen_prints(trained.hparams),
+        inputs=leader.description.inputs | trained.catalogue.code_prints(args),
         **trained.data_fields(),
         **trained.catalogue.provenance(),
     )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.hook.candidates import candidates
@@ -30,7 +31,9 @@ def _diverged(run: RunData, path: Path, step: int) -> bool:
     """Weights can be finite and yet so large that the logits are not."""
     if run.diverged[np.searchsorted(run.steps, step)]:
         return True
-    return not all(tensor.isfinite().all() for tensor in read_model_file(path)["model_dict"].values())
+    return not all(
+        each.isfinite().all() for each in read_model_file(path)["model_dict"].values() if isinstance(each, Tensor)
+    )
 
 
 def usable(runs: list[RunData]) -> tuple[dict[Path, RunData], list[WarningRecord]]:

@@ -1,0 +1,114 @@
+"""The image towers that `clip:NAME` names, through open_clip."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from domainbed_sharp.errors import UserError, describe, unknown
+from domainbed_sharp.networks.source import Built, Inputs, Request, Source
+from domainbed_sharp.networks.weight_files import load_into
+
+INSTALL = "A clip: backbone needs open_clip. Run `pip install open_clip_torch`, or install this package's extra [clip]."
+DEFAULT_TAG = "openai"
+
+
+def _library() -> Any:
+    if find_spec("open_clip") is None:
+        raise UserError(INSTALL)
+    return import_module("open_clip")
+
+
+class Clip(Source):
+    """NAME is MODEL, MODEL.TAG, hf-hub:REPOSITORY or local-dir:FOLDER."""
+
+    form, configuration_file = "clip:NAME", "open_clip_config.json"
+
+    @property
+    def _tagged(self) -> tuple[str, str | None]:
+        model, _, tag = self.name.replace("/", "-").partition(".")
+        return (self.name, None) if ":" in self.name else (model, tag or DEFAULT_TAG)
+
+    def problems(self) -> list[str]:
+        if find_spec("open_clip") is None:
+            return [INSTALL]
+        (model, tag), library = self._tagged, _library()
+        if tag and model not in library.list_models():
+            return [unknown("open_clip model", model, library.list_models()).split(" Choose from")[0]]
+        if tag and tag not in (tags := library.list_pretrained_tags_by_model(model)):
+            return [f'{unknown(f"tag of {model},", tag, tags)} Give it as "clip:{model}.TAG".']
+        return []
+
+    def full_name(self) -> str:
+        return ".".join(filter(None, self._tagged))
+
+    def _pretraining(self) -> dict[str, Any]:
+        model, tag = self._tagged
+        return (
+            _library().get_pretrained_cfg(model, tag) if tag else (self.configuration() or {}).get("preprocess_cfg", {})
+        )
+
+    def hub_repository(self) -> str | None:
+        if ":" in self.name:
+            return super().hub_repository()
+        return "/".join(self._pretraining().get("hf_hub", "").split("/")[:2]) or None
+
+    def _side(self) -> int:
+        model, tag = self._tagged
+        found = _library().get_model_config(model) if tag else (self.configuration() or {})["model_cfg"]
+        size = found["vision_cfg"].get("image_size", 224)
+        return size if isinstance(size, int) else size[0]
+
+    def inputs(self) -> Inputs:
+        library, found = _library(), self._pretraining()
+        mean, std = (
+            list(found.get("mean", library.OPENAI_DATASET_MEAN)),
+            list(found.get("std", library.OPENAI_DATASET_STD)),
+        )
+        options = {key: found[key] for key in ("interpolation", "resize_mode") if key in found}
+        return Inputs(
+            self._side(), mean, std, partial(library.image_transform, is_train=False, mean=mean, std=std, **options)
+        )
+
+    def build(self, request: Request) -> Built:
+        if request.input_shape[0] != 3:
+            raise UserError(f"CLIP takes pictures with three channels, and these inputs have {request.input_shape[0]}.")
+        (model, tag), side, weights = self._tagged, request.input_shape[-1], request.weights or {}
+        whole = any(name.endswith("logit_scale") for name in weights)  # with its text tower
+        pretrained = request.pretrained and not whole
+        options = {"load_weights": pretrained, "force_image_size": None if side == self._side() else side}
+        options |= {"force_quick_gelu": bool(tag and self._pretraining().get("quick_gelu"))}
+        try:
+            with self.place(pretrained) as name, _quietly():
+                found = _library().create_model(model if tag else name, tag if pretrained else None, **options).eval()
+        except Exception as error:
+            raise UserError(
+                f"open_clip could not load {self.name!r} ({describe(error):.300}). Check the name; its weights come "
+                "from huggingface.co, so the first use needs a network."
+            ) from error
+        if whole:
+            load_into(found, weights)
+        return Built(found.visual, False, partial(self._embed, found), found.logit_scale.exp().item(), loaded=whole)
+
+    @torch.no_grad()
+    def _embed(self, model: Any, texts: Sequence[str]) -> Tensor:
+        with _quietly():
+            tokens = _library().get_tokenizer(self._tagged[0])(list(texts))
+        return torch.cat([model.encode_text(part, normalize=True) for part in tokens.split(64)])
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """open_clip warns of random weights whenever a saved model is rebuilt."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

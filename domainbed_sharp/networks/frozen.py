@@ -1,0 +1,113 @@
+"""The part of a network that does not train, and running the rest alone on that part's output."""
+
+import zlib
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.networks.class_token import class_token_forward
+from domainbed_sharp.networks.source import tensor_of
+from domainbed_sharp.records.fingerprints import digest
+from domainbed_sharp.state.isolation import evaluating, uncompiled, without_autocast
+from domainbed_sharp.state.patching import patched
+
+SPARE_BITS = 0xFF  # of a stored output as float32. They are zero, so any arithmetic on it shows.
+
+
+class Prefix(NamedTuple):
+    skipped: list[str]  # the frozen blocks
+    first: str | None  # the first block that trains; without one, the whole network is frozen
+    n_blocks: int = 0
+
+
+class ChangedInputs(UserError):
+    def __init__(self) -> None:
+        super().__init__(
+            "This algorithm has begun to change its inputs, which are now the cached outputs of the frozen blocks. "
+            "Leave out --fast, or turn data_augmentation on, so that it gets pictures."
+        )
+
+
+class _Reached(BaseException):
+    pass
+
+
+@dataclass(eq=False)
+class Frozen:
+    """One for all the copies of a featurizer. An input of the shape `output_shape` is the output of the prefix."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    modules: frozenset[str] = frozenset()  # which stay in evaluation mode
+    prefix: Prefix | None = None
+    output_shape: tuple[int, ...] | None = None
+    input_shape: tuple[int, ...] = ()
+    class_token: bool = False  # whether the last block need compute no other
+    guarded: bool = False  # whether to check that the outputs arrive unchanged
+
+    @cached_property
+    def fingerprint(self) -> str:
+        raw = (tensor.cpu().reshape(-1).view(torch.uint8).numpy().data for tensor in self.tensors.values())
+        return digest(map(zlib.crc32, raw))[:16]
+
+    def is_output(self, x: Tensor) -> bool:
+        return x.shape[1:] == self.output_shape
+
+    @torch.no_grad()
+    def output(self, network: nn.Module, x: Tensor) -> Tensor:
+        """Rounded as it is stored: a block's input to float16, and the features of a whole network to 16 bits."""
+        assert self.prefix
+        with evaluating(network), uncompiled(), without_autocast():
+            if self.prefix.first is None:
+                return (tensor_of(network(x)).float().view(torch.int32) & ~SPARE_BITS).view(torch.float32)
+            found: list[Tensor] = []
+
+            def stop(block: nn.Module, args: tuple) -> None:
+                found.append(args[0])
+                raise _Reached
+
+            with network.get_submodule(self.prefix.first).register_forward_pre_hook(stop), suppress(_Reached):
+                network(x)
+        return found[0].half()
+
+    def finish(self, network: nn.Module, output: Tensor, training: bool = False) -> Tensor:
+        """The network's own forward runs on one blank picture, past the frozen blocks, and `output` joins it there."""
+        assert self.prefix
+        if self.guarded and training and (output.contiguous().view(torch.int32) & SPARE_BITS).any():
+            raise ChangedInputs
+        if self.prefix.first is None:
+            return output
+        first = network.get_submodule(self.prefix.first)
+        with ExitStack() as stack:
+            for name in self.prefix.skipped:
+                stack.enter_context(patched(network.get_submodule(name), "forward", _unchanged))
+            # Whoever listens to the block wants all its tokens.
+            if self.class_token and not any(
+                part._forward_hooks for part in first.modules() if not isinstance(part, nn.Linear)
+            ):
+                stack.enter_context(patched(first, "forward", class_token_forward(first)))
+            stack.enter_context(first.register_forward_pre_hook(lambda block, args: (output, *args[1:])))
+            return tensor_of(network(output.new_zeros(1, *self.input_shape)))
+
+    @torch.no_grad()
+    def prepare(self, network: nn.Module, x: Tensor) -> tuple[int, ...] | None:
+        """The shape of the prefix's output, if the rest of the network gives the same features from it as from `x`."""
+        assert self.prefix
+        self.input_shape = tuple(x.shape[1:])
+        with evaluating(network), suppress(RuntimeError, IndexError, AttributeError, TypeError):
+            expected, output = tensor_of(network(x)), self.output(network, x).float()
+            last = self.prefix.first and len(self.prefix.skipped) + 1 == self.prefix.n_blocks
+            short = bool(last and class_token_forward(network.get_submodule(str(self.prefix.first))))
+            for self.class_token in dict.fromkeys([short, False]):
+                found = self.finish(network, output)
+                if found.shape == expected.shape and (found - expected).norm() <= 0.01 * expected.norm():
+                    return tuple(output.shape[1:]) if len(output) == len(x) and output.shape != x.shape else None
+        return None
+
+
+def _unchanged(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x

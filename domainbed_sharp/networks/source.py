@@ -1,0 +1,152 @@
+"""The interface of a place that networks come from. `sources.py` lists them by the prefix of `backbone`."""
+
+import json
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records import files
+from domainbed_sharp.records.fingerprints import contents_print
+
+_SUFFIXES = (".json", ".safetensors", ".bin", ".pth", ".tar")
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin", "open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+_kept: ContextVar[dict[str, Any] | None] = ContextVar("configuration", default=None)
+
+
+class Inputs(NamedTuple):
+    """What a network was trained on. Without a `side` it takes the dataset's."""
+
+    side: int | None
+    mean: list[float]
+    std: list[float]
+    transform: Callable[[int], Any] | None = None  # for a side, its own way from a picture to an unaugmented input
+
+
+@dataclass(frozen=True)
+class Request:
+    input_shape: tuple[int, ...]
+    pretrained: bool = True
+    n_classes: int | None = None  # if it is to keep its own classifier
+    weights: dict[str, Tensor] | None = None  # which will replace the pretrained ones
+
+
+@dataclass
+class Built:
+    network: nn.Module
+    classifies: bool = False  # whether its outputs are logits, and not features
+    embed_text: Callable[[Sequence[str]], Tensor] | None = None
+    logit_scale: float = 1.0
+    width: int | None = None  # of its outputs, where that is known without running it
+    loaded: bool = False  # whether it has taken the request's weights already
+
+
+class Source(ABC):
+    form: ClassVar[str]  # for messages
+    dropout: ClassVar[bool] = True  # whether resnet_dropout acts on its features
+    configuration_file: ClassVar[str | None] = None  # in a folder or on the hub
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    def build(self, request: Request) -> Built: ...
+
+    def problems(self) -> list[str]:
+        return []
+
+    def inputs(self) -> Inputs | None:
+        return None
+
+    def full_name(self) -> str:
+        """With the tag of its pretraining, also where that was left to the default."""
+        return self.name
+
+    def hub_repository(self) -> str | None:
+        kind, _, place = self.name.partition(":")
+        return place if kind in ("hf-hub", "hf_hub") else None
+
+    @property
+    def is_found_by_name(self) -> bool:
+        """Whether its pretrained weights can be had again on any machine."""
+        return not self.name.startswith("local-dir:") and self.hub_repository() is not None
+
+    def fingerprint(self) -> str | None:
+        """Of the files that its weights are read from, or None while there are none on this machine."""
+        from huggingface_hub import try_to_load_from_cache
+
+        found: list[Any] = []
+        if self.name.startswith("local-dir:"):
+            found = sorted(path for path in Path(self.name.partition(":")[2]).glob("*") if path.suffix in _SUFFIXES)
+        elif repository := self.hub_repository():
+            name, _, revision = repository.partition("@")
+            cached = (try_to_load_from_cache(name, file, revision=revision or None) for file in _HUB_FILES)
+            found = [path for path in cached if isinstance(path, str)][:1]
+        return contents_print([(str(path), None) for path in found])[:12] if found else None
+
+    def configuration(self) -> dict[str, Any] | None:
+        """What describes a network in a folder or on the hub. Its runs keep that, so that they open without either."""
+        from huggingface_hub import hf_hub_download
+
+        kind, colon, place = self.name.partition(":")
+        if not (colon and self.configuration_file) or _kept.get():
+            return _kept.get()
+        name, _, revision = place.partition("@")
+        try:
+            local = Path(place, self.configuration_file)
+            return files.read_json(
+                local if kind == "local-dir" else Path(hf_hub_download(name, local.name, revision=revision or None))
+            )
+        except Exception as error:
+            raise UserError(
+                f"Cannot read the {self.configuration_file} of {self.name} ({error!s:.200}). Check the name."
+            ) from error
+
+    @contextmanager
+    def place(self, pretrained: bool) -> Iterator[str]:
+        """The name to give its library."""
+        if pretrained or not (self.configuration_file and (kept := _kept.get())):
+            yield self.name
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, self.configuration_file).write_text(json.dumps(kept))
+            yield f"local-dir:{folder}"
+
+
+@contextmanager
+def configured(configuration: dict[str, Any] | None) -> Iterator[None]:
+    """Within the block, a network is built from the configuration that its run kept."""
+    token = _kept.set(configuration)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+def tensor_of(output: Any) -> Tensor:
+    """Libraries also return theirs first in a tuple, or as an attribute."""
+    for name in ("logits", "image_embeds", "pooler_output"):
+        output = found if (found := getattr(output, name, None)) is not None else output
+    return output[0] if isinstance(output, (tuple, list)) else output
+
+
+@torch.no_grad()
+def output_width(network: nn.Module, name: str, input_shape: Sequence[int]) -> int:
+    try:
+        output = tensor_of(network.eval()(torch.zeros(1, *input_shape)))
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"{name} cannot take inputs of shape {tuple(input_shape)} ({error}). Choose another model."
+        ) from error
+    if not isinstance(output, Tensor) or output.ndim != 2:
+        shape = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise UserError(f"{name} must give one vector for each input, and gives {shape}. Pool its output.")
+    return output.shape[1]

@@ -1,0 +1,71 @@
+"""Building a launch's networks without their pretrained weights, to find what cannot work before it starts."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from domainbed_sharp.catalogues.catalogue import Catalogue
+from domainbed_sharp.catalogues.checks import caught
+from domainbed_sharp.catalogues.pairings import check_built
+from domainbed_sharp.data.fingerprints import class_names
+from domainbed_sharp.errors import UserError, refuse
+from domainbed_sharp.networks.factory import Networks
+from domainbed_sharp.networks.plan import Plan
+from domainbed_sharp.records import revisions
+from domainbed_sharp.records.job import Job
+from domainbed_sharp.state.isolation import forked_generators
+
+
+def try_networks(jobs: list[Job], catalogue: Catalogue) -> list[str]:
+    """Refuses with every mistake at once, or returns advice. Where the data is on the nodes alone, the runs do this."""
+    built: dict[tuple, tuple[Networks, tuple[int, ...], int]] = {}
+    problems, advice, tried = list[str](), list[str](), set[tuple]()
+    for job in {(job.args["dataset"], job.args["algorithm"], job.args["hparams"]): job for job in jobs}.values():
+        args, hparams = job.args, catalogue.hparams(job.args)
+        ours = catalogue.our_hparams(hparams, args["algorithm"])
+        key = args["dataset"], Plan.of(ours), ours.get("image_size"), catalogue.recipe(args["algorithm"]).base == "ARM"
+        if (
+            key[1].is_plain
+            or (key, args["algorithm"]) in tried
+            or caught(partial(catalogue.check_data, args["dataset"], args["data_dir"]))
+        ):
+            continue
+        tried.add((key, args["algorithm"]))
+        try:
+            with forked_generators(), revisions.under(job.execution.revision):
+                if key not in built:
+                    dataset = catalogue.make_dataset(args, hparams, job.execution)
+                    built[key] = Networks(ours, pretrained=False), tuple(dataset.input_shape), len(dataset)
+                    built[key][0].classes = class_names(dataset)
+                networks, shape, n_envs = built[key]
+                networks.n_featurizers = networks.n_heads = 0
+                n_sources = n_envs - len(args["test_envs"])
+                # A fork's algorithm may take other arguments, which only its script has.
+                with (
+                    catalogue.building(hparams, algorithm=args["algorithm"], networks=networks),
+                    suppress(TypeError),
+                    catalogue.explaining_faults(args["algorithm"]),
+                ):
+                    base = catalogue.recipe(args["algorithm"]).base_class(catalogue.bases)
+                    base(shape, len(networks.classes), n_sources, dict(hparams))
+                    check_built(catalogue, networks, ours, args["algorithm"], n_sources)
+        except UserError as error:
+            problems.append(f"{args['algorithm']} on {args['dataset']}: {error}")
+        else:
+            advice += _what_caching_saves(networks, job, bool(hparams.get("data_augmentation")))
+    refuse(problems, "Cannot run this sweep")
+    return list(dict.fromkeys(advice))
+
+
+def _what_caching_saves(networks: Networks, job: Job, augmented: bool) -> Iterator[str]:
+    """A block that trains costs about three times a frozen one, for its forward and its backward pass."""
+    lacking = ['"data_augmentation": false'] * augmented + ["--fast"] * (not job.execution.own_loaders)
+    if (prefix := networks.frozen.prefix) and lacking:
+        frozen, trained = len(prefix.skipped), prefix.n_blocks - len(prefix.skipped)
+        saving = (
+            f"about {frozen / (frozen + 3 * trained):.0%} of each step" if prefix.first else "nearly all of each step"
+        )
+        yield (
+            f'Under tune "{networks.plan.tune}" the frozen part is computed again at every step. With '
+            f"{' and '.join(lacking)} it is computed once for the whole sweep, which saves {saving}."
+        )
