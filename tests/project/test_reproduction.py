@@ -48,6 +48,10 @@ def analysis(monkeypatch, capsys):
         "miro_swad": 66 * 18,
         "diwa": 66 * 20,
         "eoa": 66 * 6,
+        "clip_zero_shot": 66,
+        "clip_probe": 66 * 3,
+        "clip_lora": 66 * 3,
+        "clipood": 66 * 2,
     }.items(),
 )
 def test_shipped_specs(host, tmp_path, name, count):
