@@ -1,9 +1,10 @@
 """Every command of the manual's guides runs, on a few small pictures and for a few steps."""
 
 import json
+import re
 
 import pytest
-from support import ROOT, blocks, command_lines, few_photographs, image_tree
+from support import ROOT, blocks, command_lines, few_photographs, image_tree, local_clip
 
 from domainbed_sharp import load_results
 from domainbed_sharp.scripts.main import run
@@ -71,6 +72,14 @@ def test_a_spec_for_gpus_and_slurm(checkout, follow, tmp_path, monkeypatch):
     (tmp_path / "pacs.toml").write_text(blocks(ROOT / "docs/fast-sweeps.md", "toml")[0])
     (tmp_path / "OUT").mkdir()
     assert follow("fast-sweeps", multi_gpu="dummy", slurm="dummy").count("grid_search") == 3 * 2 * 4 * 2
+
+
+def test_from_folders_to_a_zero_shot_row(follow, tmp_path, monkeypatch):
+    image_tree(tmp_path / "PICTURES", domains="ab")
+    spec = blocks(ROOT / "docs/clip.md", "toml")[0].replace("clip:ViT-B-32", local_clip(tmp_path / "clip", 0))
+    (tmp_path / "clip.toml").write_text(spec)
+    monkeypatch.setitem(SMALLER, "sweep launch", ["--steps", 2, "--skip_confirmation", "--jobs", 1, "--bounds"])
+    assert re.search(r"(?s)\| ZeroShot .*\| ERM ", follow("clip").rpartition("0 failed")[2])
 
 
 def test_from_folders_to_a_certificate(follow, tmp_path):
