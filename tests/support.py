@@ -1,6 +1,7 @@
 """Builders that several test files share."""
 
 import csv
+import html
 import io
 import json
 import os
@@ -294,3 +295,22 @@ def blocks(page, kind):
 
 def command_lines(block):
     return [shlex.split(line)[1:] for line in block.replace("\\\n", " ").splitlines()]
+
+
+DRAWN = """[...document.images].filter(i => i.naturalWidth).length + " drawn, overflow "
+    + (document.body.scrollWidth > innerWidth)"""
+
+
+def in_browser(page, expression):
+    """The value of a JavaScript expression, or of its promise, once the page has loaded. The profile is kept."""
+    if not shutil.which("chromium"):
+        pytest.skip("the rest needs chromium")
+    probe = page.with_name("probe.html")
+    probe.write_text(f"{page.read_text()}<script>onload = async () => document.title = await ({expression})</script>")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={page.with_name('browser')}"]
+    flags += ["--virtual-time-budget=5000", *["--no-sandbox"] * (os.geteuid() == 0)]
+    shown = subprocess.run(
+        ["chromium", *flags, "--dump-dom", probe.as_uri()], capture_output=True, text=True, timeout=120
+    )
+    return html.unescape(re.search("<title>(.*?)</title>", shown.stdout, re.DOTALL)[1])

@@ -39,7 +39,8 @@ class SourceDomains:
         weights = [split.balancing_weights() if self.balanced else None for split in self.train]
         streams = [split.endless(self.batch_size, seed + 2 * i, weights[i]) for i, split in enumerate(self.train)]
         for batches in zip(*streams, strict=True):
-            yield [(x.to(self.device), y.to(self.device)) for x, y in batches]
+            parts = (part for split, batch in zip(self.train, batches, strict=True) for part in split.by_domain(batch))
+            yield [(x.to(self.device), y.to(self.device)) for x, y in parts]
 
 
 class StepRule(ABC):

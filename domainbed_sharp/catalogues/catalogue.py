@@ -22,6 +22,10 @@ from domainbed_sharp.algorithms.zero_shot import untrained_hparams
 from domainbed_sharp.catalogues.code import function_prints, plugin_prints
 from domainbed_sharp.data.environments import Environments, split_environments
 from domainbed_sharp.data.features import FrozenFeatures
+from domainbed_sharp.data.folders import Folders
+from domainbed_sharp.data.listed import Listed
+from domainbed_sharp.data.outline import Outline
+from domainbed_sharp.data.own_splits import PooledSplit, own_splits
 from domainbed_sharp.data.splits import Batch, Split
 from domainbed_sharp.data.transforms import MEAN, STD, imagenet_steps, replace_plain_transforms, resize_dataset
 from domainbed_sharp.errors import UserError, unknown
@@ -33,6 +37,7 @@ from domainbed_sharp.records import revisions
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.fingerprints import Fingerprints, digest
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
+from domainbed_sharp.records.protocol import DOMAINBEDS, Protocol
 from domainbed_sharp.records.search import GRID_SEARCH, grid_point, searched_grid
 from domainbed_sharp.state.isolation import forked_generators
 
@@ -41,6 +46,7 @@ OF_TRAINING = (
     "lr",
     "weight_decay",
     "batch_size",
+    "domains_per_step",
     "class_balanced",
     "freeze_bn",
     "nonlinear_classifier",
@@ -114,9 +120,13 @@ class Catalogue(ABC):
         if issubclass(cls := self.dataset_class(dataset), Environments):
             cls.check(data_dir, output_dir)
 
+    def has_own_pictures(self, dataset: str) -> bool:
+        """Whether it is one of our datasets of photographs."""
+        return issubclass(self.dataset_class(dataset), (Folders, Listed))
+
     def picture_folder(self, dataset: str) -> str | None:
-        """Where in --data_dir the dataset's tree of domain/class/picture lies, if it is one."""
-        return "" if dataset == "Folders" else None
+        """Where in --data_dir the dataset's tree of domain/class/picture lies, if one can stand in for it."""
+        return "" if self.has_own_pictures(dataset) else None
 
     def our_hparams(self, hparams: Mapping[str, Any], algorithm: str = "ERM") -> Mapping[str, Any]:
         """`hparams` without those of our keys that the catalogue has itself, and that are so not for us to read."""
@@ -125,7 +135,11 @@ class Catalogue(ABC):
     def why_unread(self, name: str, args: Mapping[str, Any], hparams: Mapping[str, Any]) -> str | None:
         """Why the catalogue's own code does not act on this hyper-parameter in this run, if it does not."""
         known = name in ("lr", "weight_decay", "batch_size", "class_balanced")
-        return None if known or (name, args["dataset"]) == ("data_augmentation", "Folders") else "nothing reads it"
+        return (
+            None
+            if known or (name == "data_augmentation" and self.has_own_pictures(args["dataset"]))
+            else "nothing reads it"
+        )
 
     def network_name(self, hparams: Mapping[str, Any], input_shape: tuple[int, ...]) -> str | None:
         """Of the pretrained network that a run starts from, with the tag of its pretraining, where that is known."""
@@ -134,7 +148,13 @@ class Catalogue(ABC):
         return f"{spec.partition(':')[0]}:{source.full_name()}" if source and source.name else None
 
     def as_trained(self, job: Job) -> Job:
-        """ZeroShot takes one step that does nothing, and drops whatever is about training."""
+        """With what its dataset prescribes. ZeroShot takes one idle step, and drops whatever is about training."""
+        outline = self.outline(job.args["dataset"], job.args["data_dir"])
+        if (given := outline.with_defaults(job.given)) != job.given:
+            job = replace(job, given=given)
+        if (outline.own_splits or outline.pools) and self.checkout and not job.execution.loop:
+            fast = replace(job, execution=replace(job.execution, fast=True))
+            job = fast if self.default_loop(fast) == "native" else job
         args = job.args
         if not self.recipe(args["algorithm"]).is_untrained:
             return job
@@ -144,7 +164,8 @@ class Catalogue(ABC):
         return replace(job, given=given | {"steps": 1, "hparams_seed": 0, "hparams": hparams})
 
     def open_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
-        return self.dataset_class(args["dataset"])(args["data_dir"], args["test_envs"], hparams)
+        cls = self.dataset_class(args["dataset"])
+        return cls(args["data_dir"], args["test_envs"], hparams, *[args.get("protocol")] * issubclass(cls, Listed))
 
     def recipe(self, algorithm: str) -> Recipe:
         return Recipe.parse(algorithm, self.bases)
@@ -159,6 +180,14 @@ class Catalogue(ABC):
         if hasattr(cls, "environment_names"):
             return cls.environment_names(data_dir)
         return [str(name) for name in cls.ENVIRONMENTS or ()]
+
+    def outline(self, dataset: str, data_dir: str | None) -> Outline:
+        if issubclass(cls := self.dataset_class(dataset), Listed):
+            return cls.outline(data_dir)
+        return Outline(self.environment_names(dataset, data_dir), getattr(cls, "OWN_SPLITS", False))
+
+    def protocol(self, args: Mapping[str, Any]) -> Protocol:
+        return self.outline(args["dataset"], args["data_dir"]).protocol(args)
 
     def registry_hparams(self, algorithm: str, dataset: str, seed: int | None) -> dict[str, Any]:
         """The base's hyper-parameters and ours, before --hparams."""
@@ -232,9 +261,21 @@ class Catalogue(ABC):
     def split_examples(self, dataset: Any, args: Mapping[str, Any]) -> dict[Key, Any]:
         return split_environments(dataset, args)
 
-    def splits(self, dataset: Any, args: Mapping[str, Any], execution: Execution) -> dict[Key, Split]:
-        examples = self.split_examples(dataset, args)
-        return {key: Split(own, dataset.N_WORKERS, execution) for key, own in examples.items()}
+    def splits(
+        self,
+        dataset: Any,
+        args: Mapping[str, Any],
+        execution: Execution,
+        protocol: Protocol = DOMAINBEDS,
+        per_step: int = 0,
+    ) -> dict[Key, Split]:
+        """`per_step` are the domains that a step draws from a pooled source. With 0 it draws from all its pictures."""
+        examples = own_splits(dataset, args, protocol) if protocol.own_splits else self.split_examples(dataset, args)
+        found = {key: Split(own, dataset.N_WORKERS, execution) for key, own in examples.items()}
+        if protocol.pooled and per_step:
+            domains = getattr(dataset, "original", dataset).domains(0)
+            found[0, "in"] = PooledSplit(examples[0, "in"], dataset.N_WORKERS, execution, domains, per_step)
+        return found
 
     def make_algorithm(self, name: str, *signature: Any, **named: Any) -> Any:
         """The arguments are the base's own: DomainBed's four, and whatever a fork has added."""

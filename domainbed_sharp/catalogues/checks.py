@@ -9,10 +9,12 @@ from domainbed_sharp.algorithms.recipe import every_hparam
 from domainbed_sharp.bounds.registered import BOUNDS
 from domainbed_sharp.catalogues.catalogue import Catalogue
 from domainbed_sharp.catalogues.pairings import pairing_problems
+from domainbed_sharp.catalogues.protocols import DOMAINS_PER_STEP, protocol_problems
+from domainbed_sharp.data.outline import MAX_DOMAINS
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.measures import MEASURES
 from domainbed_sharp.networks.plan import KEYS, chosen_backbone
-from domainbed_sharp.records import revisions
+from domainbed_sharp.records import revisions, warnings
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job, argument_problems
 from domainbed_sharp.records.search import GRID_SEARCH, searched_grid
 from domainbed_sharp.records.settings import HookSettings
@@ -67,8 +69,10 @@ def job_problems(catalogue: Catalogue, job: Job) -> list[str]:
             for name, value in native_only.items()
             if value is not None
         ]
-    if args["dataset"] in catalogue.datasets:
-        found += caught(lambda: _check_test_envs(catalogue, args))
+    envs = caught(lambda: _check_test_envs(catalogue, args)) if args["dataset"] in catalogue.datasets else []
+    found += envs
+    if not (names or envs):
+        found += caught(lambda: found.extend(protocol_problems(catalogue, job, catalogue.hparams(args))))
     if not names:
         found += caught(lambda: found.extend(_hparam_problems(catalogue, job, catalogue.hparams(args))))
     return found
@@ -84,7 +88,7 @@ def data_problems(catalogue: Catalogue, job: Job, output_dir: str) -> list[str]:
 
 def _script_problems(catalogue: Any, job: Job) -> Iterator[str]:
     for name, value in job.given.items():
-        if f"--{name}" not in catalogue.script_flags and value != TRAIN_DEFAULTS[name]:
+        if f"--{name}" not in catalogue.script_flags and value != TRAIN_DEFAULTS.get(name, value):
             yield f"This checkout's train.py has no flag --{name}. Leave it out, or add --loop native."
 
 
@@ -100,7 +104,7 @@ def _native_problems(job: Job) -> Iterator[str]:
 
 def _check_test_envs(catalogue: Catalogue, args: Mapping[str, Any]) -> None:
     names = catalogue.environment_names(args["dataset"], args["data_dir"])
-    listed = ", ".join(f"{index} ({name})" for index, name in enumerate(names))
+    listed = warnings.listed((f"{index} ({name})" for index, name in enumerate(names)), most=MAX_DOMAINS)
     for env in args["test_envs"] if names else ():
         if not 0 <= env < len(names):
             raise UserError(f"{args['dataset']} has no test environment {env}. Choose from {listed}.")
@@ -135,7 +139,8 @@ def quoted_switches(given: Mapping[str, Any]) -> list[str]:
 def unknown_hparams(catalogue: Catalogue, given: Mapping[str, Any], pairs: list[tuple[str, str]]) -> list[str]:
     """Messages for the names in `given` that none of the (algorithm, dataset) pairs has."""
     given = {**given, **searched_grid(given)}
-    known = [*KEYS, "image_size", GRID_SEARCH, *(hparam.name for hparam in [*every_hparam(), *optimization.HPARAMS])]
+    known = [*KEYS, "image_size", GRID_SEARCH]
+    known += [hparam.name for hparam in [*every_hparam(), *optimization.HPARAMS, DOMAINS_PER_STEP]]
     # An older DomainBed lacks these switches, and always behaves as these values ask.
     known += [name for name, old in (("freeze_bn", True), ("resnet50_augmix", False)) if given.get(name) is old]
     known += ["freeze_bn"] if chosen_backbone(given) else []

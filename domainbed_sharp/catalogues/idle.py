@@ -33,6 +33,8 @@ def _why_idle(name: str, catalogue: Catalogue, args: Mapping[str, Any], hparams:
         Plan.of(ours),
         source_of(Plan.of(ours).backbone or ("mlp" if catalogue.name == "standalone" else None)),
     )
+    if name == "domains_per_step":
+        return None if catalogue.protocol(args).pooled else "each step takes a batch from every one of so few domains"
     if name in ("prompt", "text_margin") and name in ours:
         return None if plan.has_text_head else "it needs a text head"
     if name in (*KEYS, "image_size", *(each.name for each in [*optimization.HPARAMS, *recipe.search_space()])):

@@ -33,8 +33,8 @@ def pairing_problems(catalogue: Catalogue, job: Job, hparams: Mapping[str, Any])
     recipe, backbone = catalogue.recipe(args["algorithm"]), plan.backbone
     own = recipe.base if recipe.own_base else None
     if catalogue.name == "standalone" and backbone is None:
-        if args["dataset"] == "Folders":
-            yield """Folders needs a backbone on this engine: --hparams '{"backbone": "timm:resnet18"}'."""
+        if catalogue.has_own_pictures(args["dataset"]):
+            yield args["dataset"] + """ needs a backbone on this engine: --hparams '{"backbone": "timm:resnet18"}'."""
         backbone = "mlp"
     if own == "ConvRSC" and backbone == "mlp":
         yield 'ConvRSC masks convolutional maps, and the MLP has no convolutions. Use the backbone "cnn".'

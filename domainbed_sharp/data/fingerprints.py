@@ -1,10 +1,15 @@
 """What a dataset holds, in a form that shows whether it has changed. Where it lies does not count."""
 
 import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from domainbed_sharp.data.environments import is_in_memory
@@ -18,7 +23,31 @@ TENSOR_SAMPLE = 512  # inputs of each environment in `tensors`, which the runs o
 def data_print(dataset: Any) -> DataPrint:
     """Of the dataset as it was opened, before any cache stands in for it."""
     dataset = getattr(dataset, "original", dataset)
-    environments = [dataset[env] for env in range(len(dataset))]
+    found = _of_examples([dataset[env] for env in range(len(dataset))])
+    columns = [[np.asarray(each).tolist() for each in _columns(dataset, env)] for env in range(len(dataset))]
+    if not any(columns):
+        return found
+    parts = tuple(digest(each)[:8] for each in zip_longest(found.parts, columns))
+    return replace(found, files=digest([found.files, *columns]), parts=parts)
+
+
+def groups_of(dataset: Any, env: int) -> NDArray | None:
+    """A number for each example, of a dataset that says whether it owns its splits and has a method `groups`."""
+    dataset = getattr(dataset, "original", dataset)
+    found = dataset.groups(env) if hasattr(dataset, "OWN_SPLITS") and hasattr(dataset, "groups") else None
+    return None if found is None else np.asarray(found)
+
+
+def _columns(dataset: Any, env: int) -> Iterator[Any]:
+    """What it says of its examples besides their labels."""
+    if getattr(dataset, "OWN_SPLITS", False):
+        yield dataset.splits(env)
+    if (groups := groups_of(dataset, env)) is not None:
+        yield groups
+        yield from [dataset.domains(env)] if hasattr(dataset, "domains") else ()
+
+
+def _of_examples(environments: list[Any]) -> DataPrint:
     sizes = tuple(map(len, environments))
     if all(map(is_in_memory, environments)):
         parts = [part for x, y in (e.tensors for e in environments) for part in (x[:: 1 + len(x) // TENSOR_SAMPLE], y)]

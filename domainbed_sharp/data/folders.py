@@ -17,6 +17,7 @@ from domainbed_sharp.data.trees import Tree
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import revisions, warnings
 
+SPLIT_FOLDERS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
 LAYOUT = "DATA_DIR/<domain>/<class>/<image>, with at least two domains and two classes"
 
 
@@ -71,6 +72,8 @@ class Folders(Environments):
 
 
 def _layout(root: str | None) -> tuple[Tree, dict[str, dict[str, Path]]]:
+    if root and Path(root).is_file():
+        raise UserError(f"Folders needs a folder as --data_dir, and {root} is a file. For a CSV file, use Manifest.")
     if root is None or not Path(root).is_dir():
         raise UserError(f"Folders needs a --data_dir that exists (got {root}), laid out as {LAYOUT}.")
     latest = revisions.applies("reader")
@@ -79,8 +82,20 @@ def _layout(root: str | None) -> tuple[Tree, dict[str, dict[str, Path]]]:
     every = set().union(*domains.values())
     if len(domains) < 2 or len(every) < 2:
         raise UserError(f"{root} has {len(domains)} domains and {len(every)} classes. Expected {LAYOUT}.")
+    _check_not_splits(tree, domains)
     tree.check_classes(domains, "Rename a misspelt folder, or add an empty one for a class that the domain lacks.")
     return tree, domains
+
+
+def _check_not_splits(tree: Tree, domains: dict[str, dict[str, Path]]) -> None:
+    """One class that is called "train", as in DomainNet, is ordinary."""
+    folders = [(name, path) for own in domains.values() for name, path in own.items()]
+    found = {name: path for name, path in folders if name.casefold() in SPLIT_FOLDERS}
+    if len(found) > 1 and (found.keys() == dict(folders).keys() or all(map(tree.folders, found.values()))):
+        raise UserError(
+            f"The folders {' and '.join(map(repr, found))} in {tree.root} would be taken for classes. To use them as "
+            "splits, list the pictures in a CSV file with a column `split`, for the dataset Manifest."
+        )
 
 
 def _samples(tree: Tree, domain: str, classes: dict[str, Path]) -> list[tuple[str, int]]:

@@ -15,6 +15,7 @@ from torchvision.datasets import ImageFolder
 
 from domainbed_sharp.data import pictures, placement
 from domainbed_sharp.data.environments import is_in_memory, n_cores
+from domainbed_sharp.data.folders import Images
 from domainbed_sharp.records.execution import SEEDED_BY_STEP, Execution
 from domainbed_sharp.records.job import seed_hash
 from domainbed_sharp.state.isolation import forked_generators
@@ -43,6 +44,8 @@ def _whole(examples: Any) -> tuple[Any, Tensor]:
 class Split:
     """Fetches batches of `examples` by position, without drawing on the global generators."""
 
+    n_domains = 1  # in each of its training batches
+
     def __init__(self, examples: Any, workers: int = 0, execution: Execution | None = None) -> None:
         self.examples, self._execution = examples, execution
         self._environment, self._rows = _whole(examples)
@@ -67,12 +70,17 @@ class Split:
         return self._environment
 
     @property
+    def rows(self) -> Any:
+        """Of its examples in their environment."""
+        return self._rows.numpy()
+
+    @property
     def frozen_outputs(self) -> Any:
         return STAND_INS.get(self._environment) if STAND_INS and not self.in_memory else None
 
     def projected(self) -> Any:
         """Where its batches are no longer the pictures, those along the three directions of `Sample.projected`."""
-        return None if self.frozen_outputs is None else self.frozen_outputs.projected[self._rows.numpy()]
+        return None if self.frozen_outputs is None else self.frozen_outputs.projected[self.rows]
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -128,21 +136,25 @@ class Split:
 
     def endless(self, batch_size: int, seed: int, weights: Tensor | None = None, start: int = 0) -> Iterator[Batch]:
         """Batches drawn with replacement, uniformly or by `weights`, from the one for step `start`."""
-        generator = torch.Generator().manual_seed(seed)
-
-        def draws() -> Iterator[Tensor]:
-            while True:
-                count = 100 * batch_size
-                if weights is None:
-                    yield from torch.randint(len(self), (count,), generator=generator).split(batch_size)
-                else:
-                    yield from torch.multinomial(weights, count, True, generator=generator).split(batch_size)
-
+        draws = self._draws(batch_size, torch.Generator().manual_seed(seed), weights)
         # Only from the first batch on, since train.py makes its loaders before the network is known.
-        yield from self._fetch(draws(), seed + 1, start)
+        yield from self._fetch(draws, seed + 1, start)
+
+    def _draws(self, batch_size: int, generator: torch.Generator, weights: Tensor | None) -> Iterator[Tensor]:
+        while True:
+            count = 100 * batch_size
+            if weights is None:
+                yield from torch.randint(len(self), (count,), generator=generator).split(batch_size)
+            else:
+                yield from torch.multinomial(weights, count, True, generator=generator).split(batch_size)
+
+    def by_domain(self, batch: Batch) -> list[Batch]:
+        """A batch of `endless`, as an algorithm takes it."""
+        return [batch]
 
     def labels(self) -> Tensor:
-        if self.cached or (type(self._environment) is ImageFolder and self._environment.target_transform is None):
+        plain = type(self._environment) is ImageFolder and self._environment.target_transform is None
+        if plain or type(self._environment) is Images:
             return torch.tensor([label for _, label in self._environment.samples])[self._rows]
         return torch.cat([y for _, y, _ in self.in_order(EVAL_BATCH, seed=0)]).cpu()
 

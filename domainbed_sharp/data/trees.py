@@ -79,20 +79,26 @@ class Tree:
             )
 
     def check_readable(self, paths: list[str]) -> None:
-        """Each is decoded once, cheaply, and from then on its size and times vouch for it."""
         for path in paths:
             if not os.path.exists(path):
                 _check_link(Path(path))
-        memo = cache_folder() / "fingerprints" / digest(["readable", *map(file_stamp, paths)])
-        if memo.exists():
-            return
-        with ThreadPoolExecutor(n_cores()) as threads:
-            faults = [fault for fault in threads.map(_fault, paths) if fault]
+        faults = list(unreadable_among(paths).values())
         more = [f"{len(faults) - MAX_NAMED} more cannot be read."] * (len(faults) > MAX_NAMED)
         refuse(faults[:MAX_NAMED] + more, f"Some pictures in {self.root} cannot be used")
+
+
+def unreadable_among(paths: list[str]) -> dict[str, str]:
+    """With the reasons. Each is decoded once, cheaply, and from then on its size and times vouch for it."""
+    memo = cache_folder() / "fingerprints" / digest(["readable", *map(file_stamp, paths)])
+    if memo.exists():
+        return {}
+    with ThreadPoolExecutor(n_cores()) as threads:
+        faults = {path: fault for path, fault in zip(paths, threads.map(_fault, paths), strict=True) if fault}
+    if not faults:
         with suppress(OSError):
             memo.parent.mkdir(parents=True, exist_ok=True)
             files.write_bytes(memo, b"")
+    return faults
 
 
 def _check_link(path: Path) -> None:

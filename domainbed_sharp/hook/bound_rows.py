@@ -49,6 +49,8 @@ def bound_rows(
                     bound = bound.assuming(
                         "The weights that it was given were not trained or chosen on these examples."
                     )
+                if run.protocol.own_splits or run.protocol.pooled:
+                    bound = bound.assuming("The examples are independent, also those of one patient or camera.")
                 if run.batch_dependent:
                     bound = bound.assuming("Losses are independent, though predictions depend on the batch.")
                 observed = None if own.reason else own.tallies[loss].mean

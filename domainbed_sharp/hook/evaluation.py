@@ -40,11 +40,12 @@ class Evaluation:
         """A new readout. Splits that are pooled keep the same share of their examples."""
         run = self._run
         env, split = key
-        group = run.targets if env in run.targets else run.source_envs
-        sampled = split == "in" or (split == "out" and env not in run.targets)
+        role, size = run.role(env), run.evaluated_size(key, step)
+        group = run.targets if role == "target" else run.source_envs
+        sampled = role == "source" or (role, split) == ("target", "in")
         keep = SAMPLE_BYTES / sum(run.evaluated_size((e, split), step) for e in group) if sampled else 0
-        size = run.evaluated_size(key, step)
-        self.readouts[key] = Readout(size, keep, self._projected.get((key, size), run.splits[key].projected()))
+        projected = self._projected.get((key, size), run.splits[key].projected())
+        self.readouts[key] = Readout(size, keep, projected, run.groups(key), (role, split) == ("target", "in"))
         return self.readouts[key]
 
     def watch(self, key: Key, step: int, batches: Iterable[tuple[Any, ...]], accuracy: Accuracy) -> float:
@@ -63,6 +64,28 @@ class Evaluation:
 
     def validation_accuracy(self) -> float:
         return float(np.mean([self.accuracies[env, "out"] for env in self._run.source_envs]))
+
+    def ood_score(self) -> float:
+        """The mean over the validation domains, of the dataset's official score or else of the accuracy."""
+        name, scores = self._run.protocol.score or "accuracy", []
+        for key in ((env, "in") for env in self._run.protocol.envs("validation")):
+            own = counts.scores() if (counts := self.readouts[key].counts) else {}
+            scores.append((own | {"accuracy": self.accuracies[key]}).get(name, -np.inf))
+        return float(np.mean(scores))
+
+    def record(self) -> Row:
+        """The accuracies by their names in results.jsonl. Without an out-split, the in-split stands in for it."""
+        stand_ins = {(env, "out"): value for (env, split), value in self.accuracies.items() if split == "in"}
+        lacking = {key: value for key, value in stand_ins.items() if key not in self.accuracies}
+        return {self._run.record_key(key): value for key, value in (self.accuracies | lacking).items()}
+
+    def class_rows(self, step: int) -> list[Row]:
+        totals = ((env, self.readouts[env, "in"].class_totals()) for env in self._run.targets)
+        return [{"step": step, "env": env} | own for env, own in totals if own]
+
+    def confusion_rows(self, step: int) -> list[Row]:
+        counts = ((env, self.readouts[env, "in"].counts) for env in self._run.targets)
+        return [{"step": step, "env": env} | row for env, own in counts if own for row in own.confusion()]
 
     def predicted(self) -> Predicted | None:
         run = self._run
@@ -83,9 +106,10 @@ class Evaluation:
                 "step": step,
                 "env": env,
                 "split": split,
-                "role": "target" if env in self._run.targets else "source",
+                "role": self._run.role(env),
             }
             | readout.measures()
+            | (readout.counts.scores() if readout.counts else {})
             | ({"split_n": whole} if (whole := len(self._run.splits[env, split])) > readout.size else {})
             for (env, split), readout in self.readouts.items()
         ]

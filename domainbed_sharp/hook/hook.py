@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from threadpoolctl import threadpool_limits
@@ -38,6 +38,7 @@ class HookState:
     evaluation: Evaluation
     n_checkpoints: int = 0
     best: _Checkpoint | None = None
+    best_ood: _Checkpoint | None = None  # by the validation domains, if it has any
     last: _Checkpoint | None = None
     error: str | None = None
 
@@ -64,40 +65,46 @@ class Hook:
         with self._guarded():
             best = state.best
             better = best is None or current.evaluation.validation_accuracy() > best.evaluation.validation_accuracy()
-            if better or self.run.settings.measures:
+            ood = state.best_ood
+            if self.run.protocol.envs("validation") and (
+                not ood or current.evaluation.ood_score() > ood.evaluation.ood_score()
+            ):
+                state.best_ood = current
+            if better or state.best_ood is current or self.run.settings.measures:
                 current.weights = weights.copy_state(self.run.algorithm)
             # The readouts can be large. But a fork's script may stop early, and make any checkpoint the last.
             may_be_last = step >= self.run.n_steps - 1 or self.run.execution.loop == "script"
             state.best, state.last = current if better else best, current if may_be_last else None
             rows = current.evaluation.rows(step)
             self._folder.append(self._folder.rows_file("sharpness"), rows)
+            self._folder.append(self._folder.classes, current.evaluation.class_rows(step))
         return rows
 
     def save_best(self) -> int | None:
-        """Write model_best.pkl, and return its step."""
+        """Write model_best.pkl and model_ood.pkl, and return the step of the first."""
         best, folder = self.state.best, self._folder
         with self._guarded():
-            if best and not self.run.args["skip_model_save"]:
-                saved = self.run.model_file(best.weights) | {"model_step": best.step}
-                # A resumed run may meet its own file, and a script's run starts with none of ours.
-                path = folder.best_model if self.run.execution.loop == "native" else folder.vacant_best_model()
-                weights.write_model_file(path, saved)
+            # A resumed run may meet its own file, and a script's run starts with none of ours.
+            path = folder.best_model if self.run.execution.loop == "native" else folder.vacant_best_model()
+            for each, file in ((best, path), (self.state.best_ood, folder.ood_model)):
+                if each and not self.run.args["skip_model_save"]:
+                    weights.write_model_file(file, self.run.model_file(each.weights) | {"model_step": each.step})
         return best.step if best else None
 
     def measure(self) -> list[Row]:
-        """Add the requested measures and the bounds, at the last and the best step. Returns the last's bounds."""
+        """Add the requested measures and the bounds, at the last and the selected steps. Returns the last's bounds."""
         run, best, last = self.run, self.state.best, self.state.last
         with self._guarded():
             failures: list[str] = []
             rows = []
-            for each in [last] if best is last else [last, best]:
-                assert each is not None
+            assert last is not None
+            for each in {each.step: each for each in (last, best, self.state.best_ood) if each}.values():
                 with weights.loaded(predictor_of(run.algorithm), each.weights if run.settings.measures else None):
                     rows.append(final_rows(run, each.evaluation, each.step, self.state.n_checkpoints, failures))
             store(self._folder, rows)
-            store_predicted(self._folder, last.evaluation.predicted() if last else None)
+            store_predicted(self._folder, last.evaluation.predicted())
             self.state.error = self.state.error or "; ".join(failures) or None
-            return rows[0][1]
+            return rows[0].bounds
         return []
 
     @contextmanager
@@ -111,22 +118,31 @@ class Hook:
                 self.state.error = describe(error)
 
 
-def final_rows(
-    run: Run, evaluation: Evaluation, step: int, n_checkpoints: int, failures: list[str]
-) -> tuple[list[Row], list[Row]]:
-    """A step's rows of sharpness.jsonl and bounds.jsonl. Requested measures need that step's weights loaded."""
+class FinalRows(NamedTuple):
+    """Those of a step that has bounds, for the files of these names."""
+
+    sharpness: list[Row]
+    bounds: list[Row]
+    classes: list[Row]
+    confusion: list[Row]
+
+
+def final_rows(run: Run, evaluation: Evaluation, step: int, n_checkpoints: int, failures: list[str]) -> FinalRows:
+    """Requested measures need that step's weights loaded."""
     sharpness = [
         row | requested_measures(run, row["env"], failures) if row["split"] == "in" else row
         for row in evaluation.rows(step)
     ]
     # The bounds' products are small: more threads would only spin, and change the rounding.
     with threadpool_limits(1, "blas"):
-        return sharpness, list(bound_rows(run, evaluation.readouts, step, n_checkpoints, failures))
+        bounds = list(bound_rows(run, evaluation.readouts, step, n_checkpoints, failures))
+    return FinalRows(sharpness, bounds, evaluation.class_rows(step), evaluation.confusion_rows(step))
 
 
-def store(folder: RunFolder, steps: list[tuple[list[Row], list[Row]]], clean: bool = False) -> None:
-    folder.store(folder.rows_file("sharpness", clean), [row for rows, _ in steps for row in rows])
-    folder.store(folder.rows_file("bounds", clean), [row for _, rows in steps for row in rows])
+def store(folder: RunFolder, steps: list[FinalRows], clean: bool = False) -> None:
+    paths = [folder.rows_file("sharpness", clean), folder.rows_file("bounds", clean), folder.classes, folder.confusion]
+    for path, parts in zip(paths, zip(*steps, strict=True), strict=True):
+        folder.store(path, [row for rows in parts for row in rows])
 
 
 def store_predicted(folder: RunFolder, predicted: Predicted | None) -> None:

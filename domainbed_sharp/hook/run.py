@@ -5,16 +5,19 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from domainbed_sharp.algorithms.composite import predictor_of
 from domainbed_sharp.algorithms.interface import SourceDomains
 from domainbed_sharp.algorithms.recipe import Recipe
+from domainbed_sharp.data.fingerprints import groups_of
 from domainbed_sharp.data.splits import EVAL_BATCH, Split, large_batch
 from domainbed_sharp.hook.candidates import Candidates, candidates
 from domainbed_sharp.networks.backbone import Tuned
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.description import Combination
 from domainbed_sharp.records.execution import Execution
+from domainbed_sharp.records.protocol import DOMAINBEDS, Protocol, Role
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.state.isolation import evaluating, forked_generators, preserved_buffers
 
@@ -34,6 +37,7 @@ class Run:
     execution: Execution
     combined: Combination | None = None
     chunk_size: int | None = None  # for a predictor that cuts its own batches
+    protocol: Protocol = DOMAINBEDS
     from_elsewhere: bool = False  # whether its first weights may have been trained on this very dataset
 
     @property
@@ -42,11 +46,23 @@ class Run:
 
     @property
     def targets(self) -> list[int]:
-        return sorted(self.args["test_envs"])
+        return self.protocol.envs("target") or sorted(self.args["test_envs"])
 
     @property
     def source_envs(self) -> list[int]:
-        return [env for env, split in self.splits if split == "in" and env not in self.targets]
+        return [env for env, split in self.splits if split == "in" and env not in self.args["test_envs"]]
+
+    def role(self, env: int) -> Role:
+        return "target" if env in self.targets else "validation" if env in self.args["test_envs"] else "source"
+
+    @property
+    def n_domains(self) -> int:
+        """Of which each step has a batch."""
+        return sum(self.splits[env, "in"].n_domains for env in self.source_envs)
+
+    def groups(self, key: Key) -> NDArray | None:
+        found = groups_of(self.dataset, key[0])
+        return None if found is None else found[self.splits[key].rows]
 
     @property
     def hides_domains(self) -> bool:
@@ -66,7 +82,7 @@ class Run:
 
     def evaluated_size(self, key: Key, step: int) -> int:
         """How many of a split's examples are evaluated. No selection rule reads a source's in-split."""
-        sampled = key[1] == "in" and key[0] not in self.targets and step < self.n_steps - 1
+        sampled = key[1] == "in" and self.role(key[0]) == "source" and step < self.n_steps - 1
         return min(len(self.splits[key]), (sampled and self.execution.eval_samples) or len(self.splits[key]))
 
     def record_key(self, key: Key) -> str:
@@ -131,7 +147,7 @@ class Run:
             "args": self.args,
             "model_input_shape": self.dataset.input_shape,
             "model_num_classes": self.dataset.num_classes,
-            "model_num_domains": len(self.source_envs),
+            "model_num_domains": self.n_domains,
             "model_hparams": self.hparams,
             "model_dict": state,
             # Tells the loader whose ERM to build.

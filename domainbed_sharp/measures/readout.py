@@ -11,6 +11,7 @@ from torch import Tensor
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.measures import last_layer
+from domainbed_sharp.measures.counts import Counts
 from domainbed_sharp.measures.head import HeadPass, NoHead, as_logits
 from domainbed_sharp.measures.losses import LOSSES, Tally, bounded_losses, loss_ceiling
 from domainbed_sharp.records.quantities import Quantity
@@ -67,8 +68,17 @@ class Readout:
     The sample is the split's first examples, which is a random one because splits are shuffled.
     """
 
-    def __init__(self, size: int, keep_bytes: float = 0, projected: NDArray | None = None) -> None:
-        """`projected` is that of the split's first examples, if it is known already."""
+    def __init__(
+        self,
+        size: int,
+        keep_bytes: float = 0,
+        projected: NDArray | None = None,
+        groups: NDArray | None = None,
+        with_pairs: bool = False,
+    ) -> None:
+        """`projected` is that of the split's first examples, if it is known already. The last two are for `Counts`."""
+        self._counted = groups, with_pairs
+        self.counts: Counts | None = None
         self._projected = projected
         self.size = size
         self.n = 0
@@ -111,7 +121,7 @@ class Readout:
 
     def give_up(self, reason: str) -> None:
         self.reason = self.reason or reason
-        self.sample = None
+        self.sample = self.counts = None
 
     def close(self, n_left_out: int = 0) -> None:
         """`n_left_out` are the last positions, for which there turned out to be no example."""
@@ -152,8 +162,11 @@ class Readout:
             "loss": entropies.sum(),
             "entropy": -(log_p.exp() * log_p).sum(),
             "margin": (by_class.gather(0, labels[None])[0] - best_other).sum(),
-            "predicted": torch.bincount(predicted, minlength=n_classes),
+            "bin_n": torch.bincount(bins, minlength=CONFIDENCE_BINS),
+            "bin_right": torch.bincount(bins[predicted == labels], minlength=CONFIDENCE_BINS),
         }
+        self.counts = self.counts or Counts(n_classes, *self._counted)
+        self.counts.add(labels.numpy(), predicted.numpy(), np.concatenate(positions))
         self._sums = {name: self._sums.get(name, 0) + value for name, value in sums.items()}
         for loss in LOSSES:
             values = bounded_losses(loss, by_class.T.numpy(), labels.numpy(), entropies.numpy())
@@ -177,7 +190,7 @@ class Readout:
 
     def measures(self) -> dict[str, Any]:
         """The split's part of a row of sharpness.jsonl."""
-        if self.reason:
+        if self.reason or not self.counts:
             failed = {"reason": self.reason, "diverged": self.reason == DIVERGED}
             return {"n": self.size, **dict.fromkeys(FREE_MEASURES), **failed}
         last = {"relative_flatness": None, "kappa": None, "reason": self.headless} if self.headless else self._of_head()
@@ -185,9 +198,22 @@ class Readout:
             "n": self.n,
             **last,
             **{name: self._sums[name].item() / self.n for name in ("loss", "entropy", "margin")},
-            "top_class_share": self._sums["predicted"].max().item() / self.n,
+            "top_class_share": self.counts.predicted.max().item() / self.n,
             "calibration_error": self._sums["overconfidence"].abs().sum().item() / self.n,
         }
+
+    def class_totals(self) -> dict[str, Any] | None:
+        """The split's part of a row of classes.jsonl."""
+        if not self.counts:
+            return None
+        n, right = self._sums["bin_n"], self._sums["bin_right"]
+        bins = {
+            "bin_n": n,
+            "bin_right": right,
+            "bin_confidence": (self._sums["overconfidence"] + right).round(decimals=3),
+        }
+        totals = {name: getattr(self.counts, name) for name in ("n", "right", "predicted")}
+        return {name: values.tolist() for name, values in (totals | bins).items()}
 
     def _of_head(self) -> dict[str, Any]:
         curvature = self._sums["curvature"] / self.n

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any
 
 from domainbed_sharp.records.execution import Execution
+from domainbed_sharp.records.protocol import DOMAINBEDS, Protocol
 from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.records.schema import Count, Index, Version
 from domainbed_sharp.records.settings import HookSettings
@@ -98,6 +99,7 @@ class Description:
     environments: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     data: DataPrint | None = None
+    protocol: Protocol = DOMAINBEDS
     network: Network = Network()
     untrained: bool = False
     idle: dict[str, str] = field(default_factory=dict)  # why each of these hyper-parameters had no effect

@@ -29,6 +29,9 @@ class RunFolder:
     done = _file("done")
     description = _file("run.json")
     predicted = _file("predicted.json")
+    classes = _file("classes.jsonl")
+    confusion = _file("confusion.jsonl")
+    ood_model = _file("model_ood.pkl")
     state = _file("state.pt")
     _lock = _file(".lock")
 
@@ -120,9 +123,9 @@ class RunFolder:
         return then is not None and self.model.is_file() and weights_print(self.model) != then
 
     def clear_measures(self) -> None:
-        for clean in (False, True):
-            for path in (self.rows_file("sharpness", clean), self.rows_file("bounds", clean), self.predicted):
-                path.unlink(missing_ok=True)
+        rows = [self.rows_file(kind, clean) for kind in ("sharpness", "bounds") for clean in (False, True)]
+        for path in [*rows, self.predicted, self.classes, self.confusion]:
+            path.unlink(missing_ok=True)
 
     def clear_temporaries(self) -> None:
         """Remove what a process was writing when it was killed."""
@@ -131,7 +134,8 @@ class RunFolder:
 
     def clear_attempt(self) -> None:
         """Remove what an unfinished run wrote, and nothing that a user put beside it."""
-        written = [self.results, self.model, *self._best_models, self.path / "out.txt", self.path / "err.txt"]
+        written = [self.results, self.model, *self._best_models, self.ood_model]
+        written += [self.path / "out.txt", self.path / "err.txt"]
         self.clear_measures()
         for path in [*written, *self.path.glob("model_step*.pkl")]:
             path.unlink(missing_ok=True)

@@ -56,6 +56,7 @@ def parse_hparams(text: str | None) -> dict[str, Any]:
 def trained_args(args: Mapping[str, Any]) -> dict[str, Any]:
     """The train arguments that say what is trained, in one spelling."""
     what = {name: args.get(name, TRAIN_DEFAULTS[name]) for name in TRAIN_DEFAULTS if name not in PLACE_ARGS}
+    what |= {"val_envs": sorted(args["val_envs"])} if args.get("val_envs") else {}
     return what | {"hparams": parse_hparams(what["hparams"]), "uda_holdout_fraction": what["uda_holdout_fraction"] or 0}
 
 
@@ -114,6 +115,8 @@ def argument_problems(args: Mapping[str, Any]) -> list[str]:
         found.append("--task domain_adaptation needs unlabelled data: add --uda_holdout_fraction 0.2.")
     if len(set(args["test_envs"])) < len(args["test_envs"]):
         found.append(f"--test_envs names an environment twice: {args['test_envs']}.")
+    if both := sorted({*args["test_envs"]} & {*args.get("val_envs", ())}):
+        found.append(f"Environment {both[0]} is in --test_envs and in --val_envs, so it would choose its own model.")
     return found
 
 

@@ -55,6 +55,14 @@ class Quantity:
 
 BOUND = Quantity(unit="%", split="target")
 
+_SCORE = Quantity(unit="%", better="higher", split="target", role="check")
+CLASS_SCORES = {
+    "balanced_accuracy": replace(_SCORE, title="Balanced accuracy", meaning="the mean of the classes' accuracies"),
+    "macro_f1": replace(_SCORE, title="Macro-F1", meaning="the mean F1 of the classes that are in the true labels"),
+    "worst_class_accuracy": replace(_SCORE, title="Worst class", meaning="the lowest accuracy of any class"),
+    "worst_group_accuracy": replace(_SCORE, title="Worst group", meaning="the lowest accuracy of any group"),
+}
+
 # For the folders of releases 0.1.0 and 0.2.0, which declare nothing. What is added later has no place here.
 RELEASED = {
     "relative_flatness": Quantity("Sharpness", meaning="the relative flatness of the last layer", role="main"),

@@ -14,7 +14,8 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_format(parser)
     parser.add_argument("--baseline", default="ERM", help="an algorithm, or a row's label (default: ERM)")
     parser.add_argument("--metrics", nargs="+", help="default: accuracy and relative_flatness")
-    parser.add_argument("--selection", default="iid", help="iid (default), loo, oracle, last or flat")
+    parser.add_argument("--selection", default="iid", help="iid (default), loo, ood, oracle, last or flat")
+    flags.add_select_by(parser)
     flags.add_by_trial(parser)
     args = parser.parse_args(argv)
 
@@ -23,8 +24,8 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from domainbed_sharp.results.tables.comparison import comparison_records, comparison_tables
     from domainbed_sharp.results.tables.formats import emit
 
-    results = read_results(args.input_dir, args.include_unfinished, metrics=args.metrics)
-    metrics = results.metrics(args.metrics, comparison.DEFAULT_METRICS)
+    results = read_results(args.input_dir, args.include_unfinished, metrics=args.metrics, select_by=args.select_by)
+    metrics = results.metrics(args.metrics, dict.fromkeys([*results.headline, *comparison.DEFAULT_METRICS]))
     paired = comparison.comparisons_by_trial if args.by_trial else comparison.comparisons
     table, found = paired(results.checkpoints, args.baseline, args.selection, metrics)
     document = comparison_tables(results, table, args.selection, results.warnings_under([args.selection], found))

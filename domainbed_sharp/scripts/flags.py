@@ -34,6 +34,11 @@ def add_switch(parser: Any, name: str, text: str) -> None:
     parser.add_argument(f"--{name}", action="store_true", default=None, help=text)
 
 
+def add_val_envs(parser: argparse.ArgumentParser) -> None:
+    text = "environments that are neither trained on nor tested, for the selection rule ood"
+    parser.add_argument("--val_envs", type=whole, nargs="+", metavar="E", help=text)
+
+
 def add_execution(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how it is trained")
     group.add_argument("--engine", choices=ENGINES, help="whose algorithms and datasets (default: domainbed)")
@@ -101,14 +106,21 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
-    rules = ["iid", "loo", "oracle", "last", "flat"]
+    rules = ["iid", "loo", "ood", "oracle", "last", "flat"]
     parser.add_argument(
         "--selection", choices=rules, default="iid", help="the rule that chooses a model (default: iid)"
     )
+    add_select_by(parser)
 
 
-def add_step(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--step", choices=["last", "iid"], default="last", help="each run's checkpoint (default: last)")
+def add_select_by(parser: argparse.ArgumentParser) -> None:
+    text = "what the rule compares, such as macro_f1 (default: accuracy, or under ood the official score)"
+    parser.add_argument("--select_by", metavar="METRIC", help=text)
+
+
+def add_step(parser: argparse.ArgumentParser, *further: str) -> None:
+    steps = ["last", "iid", *further]
+    parser.add_argument("--step", choices=steps, default="last", help="each run's checkpoint (default: last)")
 
 
 def add_by_trial(parser: argparse.ArgumentParser) -> None:

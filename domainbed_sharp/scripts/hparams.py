@@ -22,9 +22,14 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from domainbed_sharp.results.tables.formats import emit
     from domainbed_sharp.results.tables.winners import winner_tables
 
-    results = read_results(args.input_dir, args.include_unfinished, with_hparams=True)
+    results = read_results(args.input_dir, args.include_unfinished, with_hparams=True, select_by=args.select_by)
     records = winners(results.checkpoints, args.selection)
-    document = winner_tables(records, results.checkpoints, args.selection, results.warnings_under([args.selection]))
+    document = winner_tables(
+        records,
+        results.checkpoints,
+        args.selection + results.by(args.selection),
+        results.warnings_under([args.selection]),
+    )
     document.remarks = results.notes_under([args.selection])
     kinds = [{"warnings": document.kinds(r["dataset"], r["algorithm"], r["test_env"])} for r in records]
     return emit(args.format or "text", document, list(map(dict.__or__, records, kinds)), args.strict)

@@ -32,7 +32,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         type=flags.count,
         help="re-estimate live BatchNorm at each point on so many batches (default: it follows the weights)",
     )
-    flags.add_step(parser)
+    flags.add_step(parser, "ood")
     flags.add_data_dir(parser)
     flags.add_trust(parser)
     args = parser.parse_args(argv)

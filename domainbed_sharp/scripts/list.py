@@ -13,7 +13,7 @@ from typing import Any
 
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.records.quantities import Quantity
+from domainbed_sharp.records.quantities import CLASS_SCORES, Quantity
 from domainbed_sharp.records.settings import HookSettings
 
 
@@ -50,7 +50,8 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     _section("Networks (hyper-parameters)", [(name, [text]) for name, text in networks.items()])
     _section("For any algorithm (hyper-parameters)", [("", list(map(str, optimization.HPARAMS)))])
     _section(
-        "Measures at every checkpoint", [(name, [each.meaning, _reading(each)]) for name, each in FREE_MEASURES.items()]
+        "Measures at every checkpoint",
+        [(name, [each.meaning, _reading(each)]) for name, each in (FREE_MEASURES | CLASS_SCORES).items()],
     )
     _section(
         "Measures on request (--measures)",

@@ -1,10 +1,12 @@
 """Draw one figure for a paper, at a column's width.
 
-  curves   accuracy and sharpness over training
-  hparam   a metric against a hyper-parameter
-  scatter  sharpness against target accuracy
-  bounds   each bound against the true error
-  forest   paired differences from a baseline, with their intervals
+  curves       accuracy and sharpness over training
+  hparam       a metric against a hyper-parameter
+  scatter      sharpness against target accuracy
+  bounds       each bound against the true error
+  forest       paired differences from a baseline, with their intervals
+  confusion    which classes the selected models take for which
+  reliability  their accuracy against their confidence
 
 example:
   dbsharp plot forest --input_dir OUT --output forest.pdf
@@ -20,7 +22,7 @@ from domainbed_sharp.scripts import flags
 
 
 def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    parser.add_argument("kind", choices=["curves", "hparam", "scatter", "bounds", "forest"])
+    parser.add_argument("kind", choices=["curves", "hparam", "scatter", "bounds", "forest", "confusion", "reliability"])
     flags.add_input(parser)
     parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="a .pdf, .svg or .png")
     parser.add_argument(
@@ -43,7 +45,11 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
     plotting.format_of(args.output)
     results = read_results(
-        args.input_dir, args.include_unfinished, metrics=args.metrics, with_hparams=args.kind == "hparam"
+        args.input_dir,
+        args.include_unfinished,
+        metrics=args.metrics,
+        with_hparams=args.kind == "hparam",
+        select_by=args.select_by,
     )
     options = layouts.Options(**{field.name: getattr(args, field.name) for field in fields(layouts.Options)})
     plotting.save_as(layouts.draw(args.kind, results, options), args.output)

@@ -22,7 +22,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from domainbed_sharp.results.analysis.frame import read_results
     from domainbed_sharp.results.report.page import write_report
 
-    results = read_results(args.input_dir, args.include_unfinished)
+    results = read_results(args.input_dir, args.include_unfinished, select_by=args.select_by)
     warnings = write_report(results, args.output, args.baseline, args.selection, args.figures_dir)
     show(warnings)
     print(f"Wrote {args.output}")

@@ -43,6 +43,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     for name, (kind, text) in VALUED.items():
         parser.add_argument(f"--{name}", type=kind, help=text)
     flags.add_switch(parser, "single_test_envs", "hold out one environment at a time, and no pairs")
+    flags.add_val_envs(parser)
     flags.add_switch(parser, "skip_confirmation", "answer yes")
     flags.add_switch(parser, "skip_model_save", "keep no weights")
     flags.add_strict(parser)

@@ -31,17 +31,30 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     parser.add_argument("--digits", type=flags.whole, nargs="+", help="decimals, for all metrics or for each")
     flags.add_by_trial(parser)
+    parser.add_argument("--baseline", metavar="ROW", help="mark the differences from it that `compare` finds")
+    parser.add_argument("--published", action="store_true", help="add other people's results on these datasets")
     parser.add_argument("--caption", help="the caption's first sentence, as plain text")
     parser.add_argument("--label", help="for \\ref (default: tab:DATASET-RULE-METRIC)")
     parser.add_argument("--wide", action="store_true", help="span both columns of the page, as a table*")
     args = parser.parse_args(argv)
 
     from domainbed_sharp.results.analysis.frame import read_results
+    from domainbed_sharp.results.tables import references
     from domainbed_sharp.results.tables.paper_formats import is_crowded, rendered
     from domainbed_sharp.results.tables.paper_table import Layout, paper_table
 
-    results = read_results(args.input_dir, args.include_unfinished, metrics=[*(args.metrics or ()), *args.averages])
-    table = paper_table(results, Layout(**{field.name: getattr(args, field.name) for field in fields(Layout)}))
+    results = read_results(
+        args.input_dir,
+        args.include_unfinished,
+        metrics=[*(args.metrics or ()), *args.averages],
+        select_by=args.select_by,
+    )
+    layout = Layout(**{field.name: getattr(args, field.name) for field in fields(Layout)})
+    table = paper_table(results, layout)
+    if args.baseline:
+        references.mark_differences(table, results, layout, args.baseline)
+    if args.published:
+        references.add_published(table, results, layout)
     sys.stdout.write(rendered(table, args.format, args.label, args.wide))
     show(table.warnings)
     if args.format == "latex" and not args.wide and is_crowded(table):

@@ -39,6 +39,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         default = "" if TRAIN_DEFAULTS[name] is None else f" (default: {TRAIN_DEFAULTS[name]})"
         parser.add_argument(f"--{name}", type=kind, help=text + default)
     parser.add_argument("--test_envs", type=int, nargs="+", help="environments to hold out (default: 0)")
+    flags.add_val_envs(parser)
     flags.add_switch(parser, "skip_model_save", "keep no weights")
     flags.add_switch(parser, "save_model_every_checkpoint", "keep the weights of every checkpoint")
     flags.add_execution(parser)
@@ -50,7 +51,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     values |= {name: os.path.expanduser(values[name]) for name in ("output_dir", "data_dir") if name in values}
     values["hook"] = flags.take_hook(values)
     job = Job.asked(
-        {name: value for name, value in values.items() if name in TRAIN_DEFAULTS}, values, tuple(fork_flags)
+        {name: value for name, value in values.items() if name in (*TRAIN_DEFAULTS, "val_envs")},
+        values,
+        tuple(fork_flags),
     )
 
     if job.execution.fast:

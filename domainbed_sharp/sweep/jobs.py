@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -64,7 +65,7 @@ class Block:
             # The base's seed, so that SWAD starts from the weights and batches of ERM.
             "seed": seed_hash(self.dataset, base, test_envs, hparams_seed, trial),
         }
-        optional = {name: spec.get(name) for name in ("steps", "checkpoint_freq", "uda_holdout_fraction")}
+        optional = {name: spec.get(name) for name in ("steps", "checkpoint_freq", "uda_holdout_fraction", "val_envs")}
         given |= {name: value for name, value in (optional | {"hparams": hparams}).items() if value}
         given["output_dir"] = str(Path(spec.get("output_dir", ""), folder_name(given)))
         given["skip_model_save"] = spec.get("skip_model_save", False)
@@ -184,12 +185,14 @@ def _block(spec: Spec, catalogue: Catalogue, dataset: str, algorithm: str) -> Bl
         wanted = "single" if wanted == "pairs" else wanted
     if isinstance(wanted, list):
         return Block(dataset, algorithm, merged, [sorted(e) if isinstance(e, list) else [e] for e in wanted])
-    n = len(catalogue.environment_names(dataset, spec.get("data_dir")))
-    if not n:
+    outline = catalogue.outline(dataset, spec.get("data_dir"))
+    if not outline.names:
         raise UserError(f"{dataset} does not list its ENVIRONMENTS. Add them, or give test_envs in a spec.")
-    pairs = wanted == "pairs" and n > 2
-    sets = [sorted({first, second}) for first in range(n) for second in range(first, n if pairs else first + 1)]
-    return Block(dataset, algorithm, merged, sets)
+    sets = outline.targets(merged.get("val_envs", ()))
+    # The pairs serve `loo`, which needs every other environment as a source.
+    if wanted == "pairs" and len(sets) == len(outline.names) > 2 and not outline.pools:
+        sets = [sorted({first, second}) for first in range(len(sets)) for second in range(first, len(sets))]
+    return Block(dataset, algorithm, merged, sets or outline.targets(()))
 
 
 def _block_problems(block: Block, catalogue: Catalogue) -> list[str]:
@@ -201,4 +204,9 @@ def _block_problems(block: Block, catalogue: Catalogue) -> list[str]:
     for name, values in (block.spec["grid"] | block.spec["search"]).items():
         choices += [(block.test_envs[0], json.dumps(parse_hparams(first) | {name: value})) for value in values]
     jobs = (block.job("ERM", envs, hparams, 0, 0) for envs, hparams in choices)
-    return [problem for job in jobs for problem in checks.job_problems(catalogue, catalogue.as_trained(job))]
+    found: list[str] = []
+    for job in jobs:
+        with suppress(UserError):  # which is among its problems
+            job = catalogue.as_trained(job)
+        found += checks.job_problems(catalogue, job)
+    return found

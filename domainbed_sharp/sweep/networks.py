@@ -7,6 +7,7 @@ from functools import partial
 from domainbed_sharp.catalogues.catalogue import Catalogue
 from domainbed_sharp.catalogues.checks import caught
 from domainbed_sharp.catalogues.pairings import check_built
+from domainbed_sharp.catalogues.protocols import domains_per_step
 from domainbed_sharp.data.fingerprints import class_names
 from domainbed_sharp.errors import UserError, refuse
 from domainbed_sharp.networks.factory import Networks
@@ -33,13 +34,15 @@ def try_networks(jobs: list[Job], catalogue: Catalogue) -> list[str]:
         tried.add((key, args["algorithm"]))
         try:
             with forked_generators(), revisions.under(job.execution.revision):
+                protocol = catalogue.protocol(args)
                 if key not in built:
-                    dataset = catalogue.make_dataset(args, hparams, job.execution)
+                    dataset = catalogue.make_dataset(args | {"protocol": protocol}, hparams, job.execution)
                     built[key] = Networks(ours, pretrained=False), tuple(dataset.input_shape), len(dataset)
                     built[key][0].classes = class_names(dataset)
                 networks, shape, n_envs = built[key]
                 networks.n_featurizers = networks.n_heads = 0
-                n_sources = n_envs - len(args["test_envs"])
+                n_sources = n_envs - len(protocol.held_out or args["test_envs"])
+                n_sources = max(1, domains_per_step(hparams)) if protocol.pooled else n_sources
                 # A fork's algorithm may take other arguments, which only its script has.
                 with (
                     catalogue.building(hparams, algorithm=args["algorithm"], networks=networks),

@@ -44,6 +44,7 @@ class _Scoped(TypedDict):
         Literal["single", "pairs"] | _Environments,
         Meta(description='"single", "pairs", or a list such as [0, 1, [2, 3]]'),
     ]
+    val_envs: Annotated[list[Whole], Meta(description="a list such as [1]")]
     hparams: Annotated[dict[str, Any], Meta(description="a table of numbers, text and switches")]
     grid: _Grid
     search: _Grid

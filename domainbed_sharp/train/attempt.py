@@ -22,10 +22,10 @@ from domainbed_sharp.hook.prefix_cache import cache_prefix
 from domainbed_sharp.hook.quantities import declared
 from domainbed_sharp.hook.run import Key, Run
 from domainbed_sharp.networks.arithmetic import Arithmetic, adopt
-from domainbed_sharp.records import revisions
+from domainbed_sharp.records import revisions, warnings
 from domainbed_sharp.records.description import Network, Stage
 from domainbed_sharp.records.files import Row
-from domainbed_sharp.records.job import Job, parse_hparams, seeds_of
+from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job, parse_hparams, seeds_of
 from domainbed_sharp.records.schema import FORMAT, PARTIAL_FORMAT
 from domainbed_sharp.state.isolation import forked_generators
 from domainbed_sharp.train.arithmetic import set_arithmetic
@@ -48,7 +48,12 @@ class Attempt(ExitStack):
         self.execution = replace(job.execution.settled(), loop=loop, device=default_device())
         self.error: str | None = None
         self.display = Display(self.folder)
-        self._seeds = seeds_of(job.args, job.execution)
+        with revisions.under(self.execution.revision):
+            self.protocol = catalogue.protocol(job.args)
+        # As the loop and its records have them.
+        self.given = {name: value for name, value in job.given.items() if name != "val_envs"}
+        self.given |= {"test_envs": self.protocol.held_out} if self.protocol.roles else {}
+        self._seeds = seeds_of(TRAIN_DEFAULTS | self.given, job.execution)
 
     def __enter__(self) -> "Attempt":
         self._revisions = self.enter_context(revisions.under(self.execution.revision))
@@ -75,9 +80,8 @@ class Attempt(ExitStack):
 
     def dataset(self, args: Row, hparams: Row) -> Any:
         with self._drawn_by(self._seeds.data):
-            dataset = self.catalogue.make_dataset(
-                args | {"algorithm": self.job.args["algorithm"]}, hparams, self.execution
-            )
+            args = args | {"algorithm": self.job.args["algorithm"], "protocol": self.protocol}
+            dataset = self.catalogue.make_dataset(args, hparams, self.execution)
         self.networks.classes = class_names(dataset)
         return dataset
 
@@ -95,8 +99,11 @@ class Attempt(ExitStack):
         self.execution = replace(self.execution, in_memory=all(split.in_memory for split in splits.values()))
         recipe, n_steps = self.catalogue.recipe(self.job.args["algorithm"]), args["steps"] or dataset.N_STEPS
         run = Run(args, hparams, self.job.settings, recipe, algorithm, dataset, splits, n_steps, self.execution)
-        run.from_elsewhere = self.networks.plan.is_from_elsewhere
-        check_built(self.catalogue, self.networks, self._ours, self.job.args["algorithm"], len(run.source_envs))
+        run.from_elsewhere, run.protocol = self.networks.plan.is_from_elsewhere, self.protocol
+        if self.protocol.pooled and not recipe.known_base:
+            cause = f"Each step draws other domains, so {recipe.base} must not know a domain by its place among them."
+            warnings.give("pooled", cause, "If it keeps something for each domain, its results here are wrong.")
+        check_built(self.catalogue, self.networks, self._ours, self.job.args["algorithm"], run.n_domains)
         if self._ours.get("optimizer") and not self._optimizers:
             raise UserError(
                 f"optimizer replaces torch's Adam, AdamW or SGD, and {recipe.base} builds none. Leave it out."
@@ -125,11 +132,12 @@ class Attempt(ExitStack):
             network=Network(
                 self.catalogue.network_name(self._ours, shape), source.configuration() if source else None, self._cached
             ),
+            protocol=self.protocol,
             untrained=run.recipe.is_untrained,
             idle=self._idle(),
             execution=self.execution,
             hook=self.job.settings,
-            quantities=declared(self.job.settings),
+            quantities=declared(self.job.settings, protocol=self.protocol),
             seeds=self._seeds._asdict(),
             start=before.start or self._start,
             environments=environment_names(run.dataset),

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -17,9 +18,10 @@ import numpy as np
 import torch
 
 from domainbed_sharp.algorithms.composite import Composite
+from domainbed_sharp.catalogues.protocols import domains_per_step
 from domainbed_sharp.data.splits import Batch
 from domainbed_sharp.errors import Stopped
-from domainbed_sharp.records.job import SAVE_MINUTES
+from domainbed_sharp.records.job import SAVE_MINUTES, TRAIN_DEFAULTS
 from domainbed_sharp.state.isolation import seed_everything
 from domainbed_sharp.state.weights import write_model_file
 from domainbed_sharp.train.attempt import Attempt
@@ -56,27 +58,27 @@ class NativeLoop:
         self._folder.mark_done()
 
     def _prepare(self) -> None:
-        attempt, catalogue, args = self._attempt, self._attempt.catalogue, self._attempt.job.args
+        attempt, catalogue, args = self._attempt, self._attempt.catalogue, TRAIN_DEFAULTS | self._attempt.given
         hparams = catalogue.hparams(args)
         seed_everything(args["seed"])
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
         dataset = attempt.dataset(args, hparams)
-        splits = catalogue.splits(dataset, args, attempt.execution)
+        splits = catalogue.splits(dataset, args, attempt.execution, attempt.protocol, domains_per_step(hparams))
         self._streams = catalogue.streams(splits, args, hparams)
         self._batch_size = hparams["batch_size"]
-        n_domains = len(dataset) - len(args["test_envs"])
+        n_domains = sum(splits[env, "in"].n_domains for env in range(len(dataset)) if env not in args["test_envs"])
         algorithm = attempt.algorithm(args["algorithm"], dataset.input_shape, dataset.num_classes, n_domains, hparams)
         base = algorithm.base if isinstance(algorithm, Composite) else algorithm
         self._takes_unlabelled = len(inspect.signature(base.update).parameters) > 1  # the oldest forks' do not
         self._run = attempt.prepare(args, hparams, algorithm, dataset, splits)
 
-    def _batches(self, split: str) -> Iterator[tuple[Batch, ...]]:
+    def _batches(self, name: str) -> Iterator[list[Batch]]:
+        splits = {self._run.splits[key]: stream for key, stream in self._streams.items() if key[1] == name}
         streams = [
-            self._run.splits[key].endless(self._batch_size, seed, weights, self._position.done)
-            for key, (seed, weights) in self._streams.items()
-            if key[1] == split
+            map(split.by_domain, split.endless(self._batch_size, seed, weights, self._position.done))
+            for split, (seed, weights) in splits.items()
         ]
-        return zip(*streams, strict=True)
+        return (list(chain(*batches)) for batches in zip(*streams, strict=True))
 
     def _train(self) -> None:
         """One small piece of work at a time, a step or a split's evaluation, with a chance to stop after each."""
@@ -101,7 +103,7 @@ class NativeLoop:
                     outcome = f"{position.done} of {n_steps} steps are saved" if saved else "It could not be saved"
                     raise Stopped(stop.number, outcome)
 
-    def _step(self, labelled: Iterator[tuple[Batch, ...]], unlabelled: Iterator[tuple[Batch, ...]]) -> None:
+    def _step(self, labelled: Iterator[list[Batch]], unlabelled: Iterator[list[Batch]]) -> None:
         run, position, started = self._run, self._position, time.perf_counter()
         minibatches = [(x.to(run.device), y.to(run.device)) for x, y in next(labelled)]
         adapting = run.args["task"] == "domain_adaptation"
@@ -129,7 +131,7 @@ class NativeLoop:
         smallest = min(len(split) for (_, name), split in run.splits.items() if name == "in")
         record = {"step": step, "epoch": step / (smallest / self._batch_size)}
         record |= {name: float(np.mean(values)) for name, values in position.logged.items()}
-        record |= {run.record_key(key): value for key, value in attempt.hook.state.evaluation.accuracies.items()}
+        record |= attempt.hook.state.evaluation.record()
         record["mem_gb"] = torch.cuda.max_memory_allocated() / 2**30
         sharpness = attempt.hook.checkpoint(step)
         with self._folder.results.open("a") as file:

@@ -29,7 +29,7 @@ class SavedState:
         self._shared = {"run": self._run, "sources": attempt.sources, "frozen": frozen}
         self._shared |= {f"frozen {name}": tensor for name, tensor in frozen.tensors.items()}
         self._classes = code.own_classes(self._run.algorithm)
-        self._logs = self._folder.results, self._folder.rows_file("sharpness")
+        self._logs = self._folder.results, self._folder.rows_file("sharpness"), self._folder.classes
         self._possible = True
         settings = {
             "args": trained_args(self._run.args),

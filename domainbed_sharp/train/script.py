@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,11 @@ class ScriptLoop:
         name, open_path = self._job.args["dataset"], Path.open
         batches = partial(train_batches, loaders.InfiniteDataLoader, self._attempt.execution)
         seams = [
-            (sys, "argv", [str(self._path), *self._job.script_flags(catalogue.script_flags)]),
+            (
+                sys,
+                "argv",
+                [str(self._path), *replace(self._job, given=self._attempt.given).script_flags(catalogue.script_flags)],
+            ),
             (sys, "dont_write_bytecode", True),
             (Path, "open", lambda *args, **kwargs: self._open(open_path, *args, **kwargs)),
             (registry, "default_hparams", partial(catalogue.drawn_hparams, self._job.args, seed=None)),

@@ -43,7 +43,9 @@ def share_start(run: Run, data: DataPrint, sweep: Path) -> str:
     with forked_generators(0), evaluating(model), preserved_buffers(model), torch.no_grad():
         if run.execution.shared_start == "probe":
             split = [run.args[name] for name in ("trial_seed", "holdout_fraction")]
-            key = digest([fingerprint(), data, tuple(run.dataset.input_shape), run.targets, split, live])
+            key = digest(
+                [fingerprint(), data, tuple(run.dataset.input_shape), sorted(run.args["test_envs"]), split, live]
+            )
             _take_probed_head(run, _trained_head(model, x), live, sweep / ".dbsharp" / "probes" / key)
         return fingerprint()
 

@@ -42,6 +42,7 @@ def wanted_settings(
     bounds = None if old.bounds is None or new.bounds is None else tuple(dict.fromkeys(old.bounds + new.bounds))
     new = replace(new, measures=tuple(dict.fromkeys(old.measures + new.measures)), bounds=bounds)
     complete = folder.rows_file("bounds", clean).exists() and (clean or description.stage is Stage.COMPLETE)
+    complete &= folder.classes.exists()  # which the first two releases did not write
     outdated = redeclared(description, new, clean) or folder.has_other_weights(description)
     return None if complete and new == old and not (overwrite or outdated) else new
 
@@ -49,7 +50,7 @@ def wanted_settings(
 def remeasure(
     folder: RunFolder, settings: HookSettings, data_dir: str | None, clean: bool = False, overwrite: bool = False
 ) -> None:
-    """Measure model.pkl, and model_best.pkl if there is one. Stores nothing unless the records are matched.
+    """Measure model.pkl, and the selected checkpoints that were kept. Stores nothing unless the records are matched.
 
     A stored value stays as it is, unless `overwrite` is set or `settings` ask for it in another form.
     """
@@ -61,9 +62,8 @@ def remeasure(
     if not records:
         raise UserError(f"{folder.results} has no record to check the rebuilt data against.")
     states = {max(records): None}
-    if folder.best_model.exists() and before.job:  # in a plain run it is a fork's own
-        best = read_model_file(folder.best_model)
-        if best.get("model_step") in records:
+    for path in (folder.best_model, folder.ood_model) if before.job else ():  # in a plain run it is a fork's own
+        if path.exists() and (best := read_model_file(path)).get("model_step") in records:
             states.setdefault(best["model_step"], best["model_dict"])
 
     checks, measured, predicted, failures = [], [], [], list[str]()
@@ -77,14 +77,14 @@ def remeasure(
                 raise RunFailed(evaluation.failure)
             evaluation.readouts = {key: evaluation.readouts[key] for key in run.splits}
             predicted.append(evaluation.predicted())
-            measured.append(stored.merged(*final_rows(run, evaluation, step, len(trained.records), failures)))
+            measured.append(stored.merged(final_rows(run, evaluation, step, len(trained.records), failures)))
     if replaced:
         folder.clear_measures()
     store(folder, measured, clean)
     if not clean:
         store_predicted(folder, predicted[0])
     fields, catalogue = trained.data_fields(), trained.catalogue
-    fields["quantities"] = before.quantities | declared(settings, clean)
+    fields["quantities"] = before.quantities | declared(settings, clean, before.protocol)
     if not before.job:  # plain DomainBed may train into the folder again, and leave our files beside another model
         fields["measured_weights"] = weights_print(folder.model)
     if not before.versions:
@@ -144,7 +144,7 @@ def _augmented(run: Run, env: int, clean: bool) -> bool:
     data = run.dataset[env]
     if run.splits[env, "in"].in_memory:
         return False
-    if clean and run.hparams.get("data_augmentation") and env not in run.targets:
+    if clean and run.hparams.get("data_augmentation") and env in run.source_envs:
         return True
     with forked_generators(0):
         return any(not torch.equal(data[0][0], data[0][0]) for _ in range(3))

@@ -74,4 +74,5 @@ def stand_in_dataset(run: Any) -> Any:
         for env, label in product(range(n_envs), "ab"):
             (home := Path(root, folder, f"{env:05}", label)).mkdir(parents=True)
             Image.new("RGB", (8, 8)).save(home / "blank.png")
-        return catalogue.unaugmented_pictures(run.args | {"data_dir": root}, run.hparams, run.execution)
+        args = run.args | {"data_dir": root, "dataset": "Folders" if catalogue.has_own_pictures(name) else name}
+        return catalogue.unaugmented_pictures(args, run.hparams, run.execution)

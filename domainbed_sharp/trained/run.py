@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from domainbed_sharp.catalogues.protocols import domains_per_step
 from domainbed_sharp.data.fingerprints import class_names, data_change, data_print, environment_names
 from domainbed_sharp.data.splits import EVAL_BATCH, STAND_INS, Split
 from domainbed_sharp.errors import UserError, warn
@@ -50,14 +51,14 @@ def open_run(
 
 
 def open_step(folder: Path, step: str, data_dir: str | None, device: str) -> "TrainedRun":
-    """Without augmentation, at the `last` or the `iid` step."""
+    """Without augmentation, at the `last`, the `iid` or the `ood` step."""
     run = RunFolder(folder)
-    description = run.read_description()
+    description, file = run.read_description(), run.ood_model if step == "ood" else run.best_model
     if step == "last" or description.combined:
         return TrainedRun(run, data_dir, device, augment=False)
-    if not (description.job and run.best_model.exists()):
-        raise UserError(f"{folder} did not keep the weights of its `iid` step. Leave out --step to use its last.")
-    return TrainedRun(run, data_dir, device, augment=False, weights=run.best_model)
+    if not (description.job and file.exists()):
+        raise UserError(f"{folder} did not keep the weights of an `{step}` step. Use --step last.")
+    return TrainedRun(run, data_dir, device, augment=False, weights=file)
 
 
 class TrainedRun:
@@ -117,7 +118,9 @@ class TrainedRun:
         # The dataset comes straight after seeding: MNIST's environments are dealt by the global generator.
         with forked_generators(seed), self._as_trained():
             self.catalogue.check_data(self.args["dataset"], self.args["data_dir"])
-            return self.catalogue.make_dataset(self.args, hparams, self.execution)
+            return self.catalogue.make_dataset(
+                self.args | {"protocol": self.description.protocol}, hparams, self.execution
+            )
 
     @cached_property
     def dataset(self) -> Any:
@@ -153,7 +156,8 @@ class TrainedRun:
 
     @cached_property
     def batched_splits(self) -> dict[Key, Split]:
-        return self.catalogue.splits(self.dataset, self.args, self.execution)
+        protocol, per_step = self.description.protocol, domains_per_step(self.hparams)
+        return self.catalogue.splits(self.dataset, self.args, self.execution, protocol, per_step)
 
     @cached_property
     def splits(self) -> dict[Key, Any]:
@@ -171,6 +175,7 @@ class TrainedRun:
         settings = replace(settings, measures=()) if isinstance(self.model, Ensemble) else settings
         parts = self.catalogue.recipe(self.args["algorithm"]), self.model, self.dataset, self.batched_splits
         run = Run(self.args, self.hparams, settings, *parts, n_steps, self.execution, self.combined, self.chunk_size)
+        run.protocol = self.description.protocol
         run.from_elsewhere = Plan.of(self.catalogue.our_hparams(self.hparams, self.args["algorithm"])).is_from_elsewhere
         with forked_generators(self.args["seed"]), Arithmetic() as arithmetic, ExitStack() as stack:
             if self.description.network.cached:

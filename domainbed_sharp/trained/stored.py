@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from domainbed_sharp.errors import warn
+from domainbed_sharp.hook.hook import FinalRows
 from domainbed_sharp.hook.quantities import declared
 from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.files import Row, read_rows
@@ -41,8 +42,9 @@ class Stored:
         whole = {row["step"] for row in rows} == set(steps)
         return tuple(name for name in self._settings.measures if not (whole and all(name in row for row in rows)))
 
-    def merged(self, sharpness: list[Row], bounds: list[Row]) -> tuple[list[Row], list[Row]]:
-        return [row | self._sharpness.get(_key(row, "split"), {}) for row in sharpness], list(map(self._bound, bounds))
+    def merged(self, new: FinalRows) -> FinalRows:
+        sharpness = [row | self._sharpness.get(_key(row, "split"), {}) for row in new.sharpness]
+        return new._replace(sharpness=sharpness, bounds=list(map(self._bound, new.bounds)))
 
     def _bound(self, new: Row) -> Row:
         old = self._bounds.get(_key(new, "bound", "loss"), new)

@@ -52,6 +52,9 @@ def analysis(monkeypatch, capsys):
         "clip_probe": 66 * 3,
         "clip_lora": 66 * 3,
         "clipood": 66 * 2,
+        "camelyon17": 10,
+        "fmow": 3,
+        "iwildcam": 3,
     }.items(),
 )
 def test_shipped_specs(host, tmp_path, name, count):

@@ -1,14 +1,11 @@
 import json
-import os
-import shutil
-import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import bound_row, level, write_run
+from support import DRAWN, bound_row, in_browser, level, write_run
 
 from domainbed_sharp import UserError, load_results
 from domainbed_sharp.results import compare, correlate
@@ -197,19 +194,7 @@ def test_report_stands_alone_and_draws_in_a_browser(simpson, dbsharp, tmp_path):
     assert "<img src=x>$^$" in page.text and "flatter models are less accurate" in page.text
     assert sorted(path.suffix for path in (tmp_path / "figures").iterdir()) == sorted([".pdf", ".png", ".svg"] * 6)
 
-    if not shutil.which("chromium"):
-        pytest.skip("the rest needs chromium")
-    probe = "<script>onload = () => document.title = [...document.images].filter(i => i.naturalWidth).length"
-    report.write_text(
-        report.read_text() + probe + " + ' drawn, overflow ' + (document.body.scrollWidth > innerWidth)</script>"
-    )
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'browser'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    shown = subprocess.run(
-        ["chromium", *flags, "--dump-dom", report.as_uri()], capture_output=True, text=True, timeout=120
-    )
-    assert "<title>6 drawn, overflow false</title>" in shown.stdout
+    assert in_browser(report, DRAWN) == "6 drawn, overflow false"
 
 
 def test_report_of_a_sweep_without_our_files(dbsharp, tmp_path):

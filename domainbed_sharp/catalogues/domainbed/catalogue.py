@@ -127,6 +127,8 @@ class DomainBed(Catalogue):
         return f"torchvision:resnet{18 if hparams.get('resnet18') else 50}.in1k"
 
     def open_dataset(self, args: Mapping[str, Any], hparams: Mapping[str, Any], execution: Execution) -> Any:
+        if self.has_own_pictures(args["dataset"]):
+            return super().open_dataset(args, hparams, execution)
         return datasets.open_dataset(self.dataset_class(args["dataset"]), args, hparams, execution.own_loaders)
 
     @contextmanager
@@ -202,6 +204,8 @@ class DomainBed(Catalogue):
 
     def class_weights(self, split: Split) -> Any:
         """DomainBed's function decodes every picture to learn its label, so it is given the labels alone."""
+        if split.n_domains > 1:
+            return split.balancing_weights()
         return self._class_weights([(None, y) for y in split.labels().tolist()] if split.cached else split.examples)
 
     def evaluation_seed(self, seed: int, n_earlier: int) -> int:

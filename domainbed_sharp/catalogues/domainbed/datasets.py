@@ -1,8 +1,7 @@
 """DomainBed's datasets: finding their files before it tries to download them, and opening them."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,9 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from domainbed_sharp.data.digits import rotated_environment
 from domainbed_sharp.data.trees import Tree
+from domainbed_sharp.data.wilds_datasets import mixed_timestamps
 from domainbed_sharp.errors import UserError, refuse
 from domainbed_sharp.records import warnings
-from domainbed_sharp.state.patching import patched
 
 MNIST_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 WILDS_FOLDERS = {
@@ -73,7 +72,7 @@ def open_dataset(cls: Any, args: Mapping[str, Any], hparams: Mapping[str, Any], 
     if batched and cls.__name__ == "RotatedMNIST":
         cls = type(cls.__name__, (cls,), {"rotate_dataset": _checked_rotation(cls)})
     try:
-        with _mixed_timestamps() if args["dataset"] == "WILDSFMoW" else nullcontext():
+        with mixed_timestamps() if args["dataset"] == "WILDSFMoW" else nullcontext():
             dataset = cls(args["data_dir"], args["test_envs"], hparams)
     except FileNotFoundError as error:
         raise UserError(
@@ -90,13 +89,6 @@ def open_dataset(cls: Any, args: Mapping[str, Any], hparams: Mapping[str, Any], 
         cause = f"The domains of {args['dataset']} have different class folders, so their labels may disagree."
         warnings.give("classes", cause, "Give each domain the same ones.")
     return dataset
-
-
-def _mixed_timestamps() -> AbstractContextManager[None]:
-    """Some of FMoW's have fractions of a second, and since pandas 2 wilds would have to say so."""
-    import pandas
-
-    return patched(pandas, "to_datetime", partial(pandas.to_datetime, format="ISO8601"))
 
 
 def _checked_rotation(cls: Any) -> Any:

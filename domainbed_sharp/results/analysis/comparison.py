@@ -13,7 +13,7 @@ from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.analysis.checkpoint_warnings import selection_warnings
 from domainbed_sharp.results.analysis.declarations import settings_by_row, unlike_values
 from domainbed_sharp.results.analysis.frame import with_warnings
-from domainbed_sharp.results.analysis.selection import select
+from domainbed_sharp.results.analysis.selection import select, selecting_by
 from domainbed_sharp.results.analysis.statistics import CONFIDENCE, holm, t_interval
 from domainbed_sharp.results.grouping.comparability import agree, differences, of_settings, stated
 from domainbed_sharp.results.grouping.unlike import unlike_settings
@@ -24,13 +24,19 @@ FEW_TRIALS = 5  # below this, finding no difference says little
 
 
 def compare(
-    frame: pd.DataFrame, baseline: str = "ERM", *, selection: str = "iid", metrics: Sequence[str] = ("accuracy",)
+    frame: pd.DataFrame,
+    baseline: str = "ERM",
+    *,
+    selection: str = "iid",
+    metrics: Sequence[str] = ("accuracy",),
+    select_by: str | None = None,
 ) -> pd.DataFrame:
     """A row for each dataset, algorithm and metric: the mean difference from `baseline`, and its interval.
 
     The environments of one trial are not independent, so they are averaged first; the t interval is over
     trials. `p_holm` corrects for all the comparisons of one metric.
     """
+    frame = selecting_by(frame, select_by)
     table, found = comparisons(frame, baseline, selection, metrics)
     return with_warnings(table, [*selection_warnings(frame, [selection], partial(select, frame)), *found], frame)
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown
-from domainbed_sharp.records.quantities import CLEAN, RELEASED, Quantity
+from domainbed_sharp.records.quantities import CLASS_SCORES, CLEAN, RELEASED, Quantity
 from domainbed_sharp.records.warnings import WarningRecord, show, summed
 from domainbed_sharp.results.analysis import agreement
 from domainbed_sharp.results.analysis.checkpoint_warnings import before_averaging, selection_warnings
 from domainbed_sharp.results.analysis.declarations import as_text
-from domainbed_sharp.results.analysis.selection import SELECTED, select
+from domainbed_sharp.results.analysis.selection import BY, OFFICIAL, RULES, SELECTED, scores_under, select, selecting_by
 from domainbed_sharp.results.grouping import labels
 from domainbed_sharp.results.grouping.comparability import differences, of_quantity
 from domainbed_sharp.results.grouping.labels import LabelledRow
@@ -38,7 +38,8 @@ _ALWAYS = ("accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "oth
 class Results:
     checkpoints: pd.DataFrame  # a row for each run, step and test environment, in the order of the tables
     bounds: pd.DataFrame  # a row for each of those and bound, with its status and terms
-    environments: dict[str, list[str]]
+    environments: dict[str, list[str]]  # by dataset, the names of those that can be targets
+    targets: dict[str, list[int]]  # and their numbers
     measures: dict[str, set[int]]  # the sizes of the samples that each was taken on, if it was
     n_records: int
     warnings: list[WarningRecord]
@@ -67,7 +68,9 @@ class Results:
         for name in names:
             if name not in present:
                 mend = "" if self.measures else " `dbsharp measure` adds sharpness and bounds to these runs."
-                if self.measures and name in METRICS | RELEASED:
+                if name == "worst_group_accuracy" and "macro_f1" in present:
+                    mend = " It needs a dataset with groups, such as a Manifest with a column `group`."
+                elif self.measures and name in METRICS | RELEASED | CLASS_SCORES:
                     mend = " `dbsharp measure` adds it, with --overwrite to runs of release 0.1.0."
                 raise UserError(unknown("metric for these runs,", name, dict.fromkeys(present)) + mend)
         return names or [m for name in default or () for m in (name, name + CLEAN) if m in present]
@@ -82,6 +85,44 @@ class Results:
         if name is not None and name not in self.environments:
             raise UserError(unknown("dataset", name, self.environments))
         return name or next(iter(self.environments))
+
+    @property
+    def rules(self) -> list[str]:
+        """All but `ood`, where no run has a validation domain."""
+        return [rule for rule in RULES if rule != "ood" or "ood_accuracy" in self.checkpoints]
+
+    def by(self, rule: str) -> str:
+        """What the rule compares, as the end of a phrase, unless that is the accuracy."""
+        found = scores_under(self.checkpoints, rule)
+        names = ["accuracy"] if found is None else list(found.unique())
+        return "" if names == ["accuracy"] else f", by {'each official score' if names[1:] else names[0]}"
+
+    @property
+    def headline(self) -> list[str]:
+        """The metrics of a table that names none: the accuracy, and each dataset's official score."""
+        official = (each.row.runs[0].description.protocol.score for each in self.rows)
+        return list(dict.fromkeys(["accuracy", *filter(None, official)]))
+
+    def title(self, rule: str) -> str:
+        return RULES[rule].title + self.by(rule)
+
+    def needs(self, rule: str) -> str:
+        if rule == "flat" and self.by(rule):
+            return "selection by accuracy"
+        return RULES[rule].needs + (", and the score to select by at every checkpoint" if self.by(rule) else "")
+
+    def by_accuracy(self) -> "Results":
+        if BY not in self.checkpoints:
+            return self
+        return replace(self, checkpoints=self.checkpoints.drop(columns=BY), _selected={})
+
+    def classes(self, dataset: str, labels: Collection[str]) -> tuple[str, ...]:
+        """The names of the classes that these rows share."""
+        own = (each.row for each in self.rows if each.row.dataset == dataset and each.label in labels)
+        names = {run.description.classes for row in own for run in row.runs} - {()}
+        if len(names) > 1:
+            raise UserError(f"The rows of {dataset} have different classes. Choose some with --algorithms.")
+        return names.pop() if names else ()
 
     def of_trial(self, trial: int) -> "Results":
         return replace(self, checkpoints=self.checkpoints[self.checkpoints["trial_seed"] == trial], _selected={})
@@ -140,10 +181,11 @@ def read_results(
     for_python: bool = False,
     metrics: Iterable[str] | None = None,
     with_hparams: bool = False,
+    select_by: str | None = None,
 ) -> Results:
     """Logged values and `agreement` take time, so they are read only for Python, or where `metrics` may name them."""
     wanted = set(metrics or ())
-    with_logged = for_python or bool(wanted - {"all", *METRICS, *RELEASED})
+    with_logged = for_python or bool(select_by or wanted - {"all", *METRICS, *RELEASED, *CLASS_SCORES})
     directories = [Path(each) for each in ([directory] if isinstance(directory, (str, Path)) else directory)]
     reading, notes = gather(directories, include_unfinished, auto_lr, for_python, with_logged)
     runs, unlike = versions_apart(reading.runs)
@@ -163,17 +205,23 @@ def read_results(
 
     bounds = pd.DataFrame([bound for _, run in placed for bound in run.measured.bounds], columns=BoundValue._fields)
     bounds.insert(0, "run", np.repeat(_objects(r.path for _, r in placed), [len(r.measured.bounds) for _, r in placed]))
-    frame = _frame(placed, for_python or with_hparams)
+    frame = selecting_by(_frame(placed, for_python or with_hparams), select_by)
     measures: dict[str, set[int]] = {}
     for _, run in placed:
         for name, size in run.measured.samples.items():
             measures.setdefault(name, set()).update([size] if size else [])
     measures = {name: sizes for name, sizes in measures.items() if frame[name].dtype == float}
     declared = _declared([run.measured.quantities for _, run in placed])
-    environments = {each.row.dataset: list(each.row.environments) for each in rows}
+    envs: dict[str, set[int]] = defaultdict(set)
+    for each, run in placed:
+        envs[each.row.dataset].update(
+            run.description.protocol.targets or range(len(run.environments)), run.slot.test_envs
+        )
+    targets = {dataset: sorted(own) for dataset, own in envs.items()}
+    environments = {(row := each.row).dataset: [row.environments[env] for env in targets[row.dataset]] for each in rows}
     n_records = sum(len(run.steps) for _, run in placed)
     remarks = [*(WarningRecord("done", note) for note in notes), *uneven_lengths(rows)]
-    return Results(frame, bounds, environments, measures, n_records, summed(warnings), remarks, rows, declared)
+    return Results(frame, bounds, environments, targets, measures, n_records, summed(warnings), remarks, rows, declared)
 
 
 def _declared(tables: list[dict[str, Quantity]]) -> dict[str, Quantity]:
@@ -201,6 +249,8 @@ def _frame(placed: list[tuple[LabelledRow, RunData]], with_hparams: bool) -> pd.
     names = [*_ALWAYS, *(name for names in dict.fromkeys(run.measured.names for run in runs) for name in names)]
     names += {bound.bound: None for run in runs for bound in run.measured.bounds}
     names += {name: None for run in runs for name in run.measured.on_targets}
+    names += {name: None for run in runs for name in run.measured.scores}
+    names += [f"other_{name}" for name in CLASS_SCORES if f"val_{name}" in names]
     names += {f"logged_{name}": None for run in runs for name in run.logged}
     column = {name: index for index, name in enumerate(dict.fromkeys(names))}
     values = np.full((lengths.sum(), len(column)), np.nan, order="F")
@@ -242,7 +292,7 @@ def _block(run: RunData, column: dict[str, int]) -> np.ndarray:
         block[..., [column[name] for name in run.measured.names]] = run.measured.values[:, None]
     for name, values in run.logged.items():
         block[..., column[f"logged_{name}"]] = values[:, None]
-    for name, values in run.measured.on_targets.items():
+    for name, values in (run.measured.on_targets | run.measured.scores).items():
         block[..., column[name]] = values
     index = {step: index for index, step in enumerate(run.steps.tolist())}
     for bound in run.measured.bounds:
@@ -251,6 +301,8 @@ def _block(run: RunData, column: dict[str, int]) -> np.ndarray:
     block[..., column["val_accuracy"]] = run.validation[:, None]
     if len(targets) == 2:
         block[..., column["other_env"]], block[..., column["other_accuracy"]] = targets[::-1], run.target_in[:, ::-1]
+        for name in (name for name in CLASS_SCORES if f"val_{name}" in run.measured.scores):
+            block[..., column[f"other_{name}"]] = block[:, ::-1, column[name]]
     return block
 
 
@@ -267,6 +319,8 @@ def _about(each: LabelledRow, run: RunData, settings: str, with_hparams: bool) -
         "trial_seed": run.slot.trial_seed,
         "hparams_seed": run.slot.hparams_seed,
         "n_envs": len(run.environments),
+        "n_targets": len(run.description.protocol.targets or run.environments),
+        OFFICIAL: run.description.protocol.score or "accuracy",
         "n_test_envs": len(run.slot.test_envs),
         "source_env": np.nan if each.row.source is None else each.row.source,
         "finished": run.finished,

@@ -7,11 +7,16 @@ import numpy as np
 import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown
+from domainbed_sharp.records.quantities import CLASS_SCORES
 
 GROUP = ["dataset", "algorithm", "test_env", "trial_seed"]
 SELECTED = ("regret", "worst_accuracy")  # the columns that `select` adds
 _READ = [*GROUP, "hparams_seed", "step", "last", "n_envs", "n_test_envs", "source_env", "other_env", "other_accuracy"]
 _READ += ["members", "untrained", "accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "relative_flatness"]
+_READ += ["n_targets", "ood_accuracy"]
+SCORES = ("accuracy", *CLASS_SCORES)  # by which a rule may select
+BY, OFFICIAL = "select_by", "official_score"  # columns that name one for each row
+_SPLITS = ("val", "target_out", "ood", "other")
 
 
 def single(frame: pd.DataFrame) -> pd.DataFrame:
@@ -39,12 +44,25 @@ def highest(frame: pd.DataFrame, score: str, group: list[str] = GROUP) -> pd.Dat
     return frame.loc[ranked.drop_duplicates(group).index.sort_values()]
 
 
+def _best(runs: pd.DataFrame, score: str) -> pd.DataFrame:
+    """A choice among only the checkpoints that happen to be measured would be another rule."""
+    if score not in runs:
+        return runs.iloc[:0]
+    if runs[score].isna().any():
+        runs = runs[runs[score].notna().groupby([runs[key] for key in GROUP]).transform("all").astype(bool)]
+    return highest(runs, score)
+
+
 def _iid(frame: pd.DataFrame) -> pd.DataFrame:
-    return highest(single(frame), "val_accuracy")
+    return _best(single(frame), "val_accuracy")
+
+
+def _ood(frame: pd.DataFrame) -> pd.DataFrame:
+    return _best(single(frame), "ood_accuracy")
 
 
 def _oracle(frame: pd.DataFrame) -> pd.DataFrame:
-    return highest(single(frame[frame["last"]]), "target_out_accuracy")
+    return _best(single(frame[frame["last"]]), "target_out_accuracy")
 
 
 def _last(frame: pd.DataFrame) -> pd.DataFrame:
@@ -100,6 +118,7 @@ RULES = {
         "leave-one-domain-out cross-validation",
         "the runs that hold out each pair of environments, which --single_test_envs leaves out",
     ),
+    "ood": Rule(_ood, "validation domains", "runs with --val_envs"),
     "oracle": Rule(_oracle, "test-domain validation set (oracle)", _ALONE),
     "last": Rule(_last, "default hyper-parameters, last step", f"{_ALONE}, with hparams_seed 0"),
     "flat": Rule(
@@ -110,19 +129,49 @@ RULES = {
 }
 
 
-def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
+def selecting_by(frame: pd.DataFrame, score: str | None) -> pd.DataFrame:
+    if score is None:
+        return frame
+    if score not in SCORES:
+        raise UserError(unknown("score to select by,", score, SCORES))
+    if f"val_{score}" not in frame:
+        mend = "It needs groups." if "val_macro_f1" in frame else "They were trained without this release's hook."
+        raise UserError(f"These runs have no {score} to select by. {mend}")
+    return frame.assign(**{BY: score})
+
+
+def scores_under(frame: pd.DataFrame, rule: str) -> pd.Series | None:
+    """By row, what the rule compares, unless that is simply the accuracy."""
+    return None if rule == "last" else frame.get(BY, frame.get(OFFICIAL) if rule == "ood" else None)
+
+
+def _with_scores(narrow: pd.DataFrame, frame: pd.DataFrame, rule: str) -> pd.DataFrame:
+    """With each row's score in the place of the accuracies that the rules read. A diverged model has the lowest."""
+    if (names := scores_under(frame, rule)) is None:
+        return narrow
+    for score in {*names.unique()} - {"accuracy"}:
+        own = names == score
+        for split in (split for split in _SPLITS if f"{split}_accuracy" in narrow):
+            values = frame.reindex(columns=[f"{split}_{score}"]).iloc[:, 0].mask(frame["diverged"], -1.0)
+            narrow = narrow.assign(**{f"{split}_accuracy": narrow[f"{split}_accuracy"].mask(own, values)})
+        narrow = narrow[~own[narrow.index]] if rule == "flat" else narrow  # whose standard error is the accuracy's
+    return narrow
+
+
+def select(frame: pd.DataFrame, rule: str = "iid", *, select_by: str | None = None) -> pd.DataFrame:
     """The rows of `load_results` that `rule` chooses, with their `regret` and `worst_accuracy`.
 
+    It compares checkpoints by `select_by`, or else by the accuracy, or under `ood` by a dataset's official score.
     Regret is the highest target accuracy of any checkpoint of the trial, minus the chosen one's. An ensemble or a
     soup has none.
     """
     if rule not in RULES:
         raise UserError(unknown("selection rule", rule, RULES))
-    frame = frame if frame.index.is_unique else frame.reset_index(drop=True)
+    frame = selecting_by(frame if frame.index.is_unique else frame.reset_index(drop=True), select_by)
     narrow = frame[[name for name in _READ if name in frame]]  # the rules copy what they sort
     # Numbers are grouped many times faster than names.
     narrow = narrow.assign(**{name: pd.factorize(np.asarray(narrow[name], object))[0] for name in GROUP[:2]})
-    chosen = RULES[rule].choose(narrow)
+    chosen = RULES[rule].choose(_with_scores(narrow, frame, rule))
     best = single(trained(narrow)).groupby(GROUP)["accuracy"].max().rename("best")
     regret = chosen[GROUP].join(best, on=GROUP)["best"] - chosen["accuracy"]
     return frame.loc[chosen.index].copy().assign(regret=regret, worst_accuracy=_worst(chosen))
@@ -130,6 +179,7 @@ def select(frame: pd.DataFrame, rule: str = "iid") -> pd.DataFrame:
 
 def _worst(chosen: pd.DataFrame) -> pd.Series:
     """The lowest accuracy of the row's trial, if that has every target."""
-    about = chosen.reindex(columns=["n_envs", "source_env"])
+    about = chosen.reindex(columns=["n_envs", "n_targets", "source_env"])
+    wanted = about["n_targets"].fillna(about["n_envs"]) - about["source_env"].notna()
     trials = chosen.groupby(["dataset", "algorithm", "trial_seed"])["accuracy"]
-    return trials.transform("min").where(trials.transform("size") == about["n_envs"] - about["source_env"].notna())
+    return trials.transform("min").where(trials.transform("size") == wanted)

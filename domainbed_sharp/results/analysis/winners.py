@@ -40,7 +40,7 @@ def winners(frame: pd.DataFrame, rule: str) -> list[dict[str, Any]]:
     runs = trained(frame)
     one_draw = runs.groupby(["dataset", "family"])["hparams_seed"].transform("nunique") == 1
     runs = runs.assign(
-        algorithm=runs["family"].where(one_draw & (rule in ("iid", "oracle", "flat")), runs["algorithm"])
+        algorithm=runs["family"].where(one_draw & (rule in ("iid", "ood", "oracle", "flat")), runs["algorithm"])
     )
     chosen, tried = select(runs, rule), single(runs[runs["last"]])
     if chosen.empty:

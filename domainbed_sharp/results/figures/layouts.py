@@ -11,11 +11,13 @@ from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis.comparison import comparisons
 from domainbed_sharp.results.analysis.correlation import flag_warnings, one_per_run
 from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.analysis.selection import select
 from domainbed_sharp.results.analysis.winners import varied_hparams
-from domainbed_sharp.results.figures import plots
+from domainbed_sharp.results.figures import mistakes, plots
 from domainbed_sharp.results.figures.plotting import COLUMN, legend, literal, panels, styled
 from domainbed_sharp.results.grouping.labels import chosen_labels
 
+OF_MISTAKES = ("confusion", "reliability")
 DEFAULT_METRICS = {
     "curves": ("accuracy", "relative_flatness"),
     "hparam": ("relative_flatness", "accuracy"),
@@ -40,6 +42,8 @@ class Options:
 @styled()
 def draw(kind: str, results: Results, options: Options) -> Figure:
     frame = _chosen(results, options)
+    if kind in OF_MISTAKES:
+        return _mistakes(kind, results, frame, options)
     metrics = results.metrics(options.metrics, DEFAULT_METRICS.get(kind, results.bound_names))
     if not options.metrics:
         metrics = [name for name in metrics if frame[name].notna().any()]
@@ -58,7 +62,7 @@ def warnings_of(kind: str, results: Results, options: Options) -> list[WarningRe
         return comparisons(
             frame, options.baseline, options.selection, results.metrics(options.metrics, DEFAULT_METRICS[kind])
         )[1]
-    return [] if kind == "curves" else flag_warnings(one_per_run(frame, options.step))
+    return [] if kind in ("curves", *OF_MISTAKES) else flag_warnings(one_per_run(frame, options.step))
 
 
 def _chosen(results: Results, options: Options) -> pd.DataFrame:
@@ -70,6 +74,17 @@ def _chosen(results: Results, options: Options) -> pd.DataFrame:
     for name in set(options.test_envs) - set(names):
         raise UserError(unknown("target, by its name,", name, names))
     return frame[frame["test_env_name"].isin(options.test_envs)]
+
+
+def _mistakes(kind: str, results: Results, frame: pd.DataFrame, options: Options) -> Figure:
+    if options.metrics or options.step != "last":
+        raise UserError(f"`plot {kind}` takes no --metrics and no --step. --selection chooses its checkpoints.")
+    groups = dict(list(select(frame, options.selection).groupby("algorithm")))
+    if not (chosen := {label: groups[label] for label in chosen_labels(frame, options.algorithms) if label in groups}):
+        raise UserError(f"`{options.selection}` chooses nothing here: it needs {results.needs(options.selection)}.")
+    if kind == "reliability":
+        return mistakes.reliability(chosen, [*frame["algorithm"].unique(), *frame["family"].unique()], options.width)
+    return mistakes.confusion(chosen, results.classes(results.dataset(options.dataset), chosen), options.width)
 
 
 def _curves(frame: pd.DataFrame, metrics: list[str], options: Options) -> Figure:

@@ -71,7 +71,8 @@ class AlgorithmSettings:
         # The native loop knows nothing of the flags that a fork's train.py adds.
         flags = [name for name in self._flags if name in TRAIN_DEFAULTS or execution.loop != "native"]
         found = {name: run.args.get(name) for name in flags if name not in ("steps", "checkpoint_freq")}
-        found |= execution.numerics()
+        protocol = description.protocol
+        found |= execution.numerics() | {"val_envs": list(protocol.val_domains) or protocol.envs("validation") or None}
         del found["revision"]  # of which only the corrections that applied count
         found |= {f"{name}_version": description.revisions.get(name, 1) for name in self._revised}
         if execution.in_memory and execution.own_loaders:

@@ -23,7 +23,10 @@ DATA = ("data_path", "data")  # the same within a dataset
 START = tuple(f"hparams.{name}" for name in ("backbone", "frozen_features", "image_size", "weights"))
 NETWORK = (*START, "hparams.head", "hparams.tune")
 # Any algorithm can be given these, so a row that lacks one differs from a row that has it.
-ANYONES = (*NETWORK, *(f"hparams.{name}" for name in ("optimizer", "schedule", "warmup_steps", "text_margin")))
+ANYONES = (
+    *NETWORK,
+    *(f"hparams.{name}" for name in ("optimizer", "schedule", "warmup_steps", "text_margin", "domains_per_step")),
+)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,15 @@ from numpy.typing import NDArray
 from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.files import Row, read_rows
 from domainbed_sharp.records.folder import RunFolder
-from domainbed_sharp.records.quantities import BOUND, CLEAN, RELEASED, Quantity, of_bound, undeclared_measure
+from domainbed_sharp.records.quantities import (
+    BOUND,
+    CLASS_SCORES,
+    CLEAN,
+    RELEASED,
+    Quantity,
+    of_bound,
+    undeclared_measure,
+)
 from domainbed_sharp.records.schema import Index, fitting
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.records.warnings import WarningRecord, listed
@@ -46,18 +54,25 @@ def read_measured(
     sources: list[int],
     held_out: NDArray,
     warn: Callable[[str], None],
+    with_scores: bool = False,
 ) -> Measured:
     """`held_out` has the accuracies on the sources' out-splits, a row for each step."""
+    validation = description.protocol.envs("validation")
     columns: dict[str, NDArray] = {}
     reasons: dict[int, str] = {}
     samples: dict[str, int | None] = {}
     bounds: dict[tuple, BoundValue] = {}
     on_targets: dict[str, NDArray] = {}
     quantities: dict[str, Quantity] = {}
+    scores: dict[str, NDArray] = {}
     for clean, suffix in ((False, ""), (True, CLEAN)):
         hook = (description.clean_hook if clean else description.hook) or HookSettings()
         if (path := folder.rows_file("sharpness", clean)).is_file():
-            splits = SharpnessTable(path, steps, max(*targets, *sources) + 1, warn)
+            splits = SharpnessTable(path, steps, max(*targets, *sources, *validation) + 1, warn)
+            for name in filter(splits.has, CLASS_SCORES) if with_scores and not clean else ():
+                held = splits.out_grid(name)
+                scores |= {f"val_{name}": held[:, sources].mean(1)[:, None], f"target_out_{name}": held[:, targets]}
+                scores |= {f"ood_{name}": splits.grid(name)[:, validation].mean(1)[:, None]} if validation else {}
             for bare, values in splits.pooled(sources).items():
                 name = sys.intern(bare + suffix)
                 quantities[name] = quantity = _measure(bare, suffix, description, hook)
@@ -105,6 +120,7 @@ def read_measured(
         tuple(bounds.values()),
         on_targets,
         shared(quantities),
+        scores,
     )
 
 

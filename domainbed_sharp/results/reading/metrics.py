@@ -21,6 +21,9 @@ METRICS = {
     "val_accuracy": Quantity(
         "Source accuracy", "%", "higher", "neither", meaning="the mean accuracy on the source out-splits"
     ),
+    "ood_accuracy": Quantity(
+        "Validation accuracy", "%", "higher", "neither", meaning="the mean accuracy on the validation domains"
+    ),
     "gap": Quantity(
         "Gap", "%", split="neither", meaning="the accuracy on the source out-splits minus that on the target"
     ),

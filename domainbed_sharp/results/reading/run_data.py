@@ -67,6 +67,7 @@ class Measured:
     bounds: tuple[BoundValue, ...]
     on_targets: dict[str, NDArray] = field(default_factory=dict)  # steps × test environments
     quantities: dict[str, Quantity] = field(default_factory=dict)  # of its measures and bounds
+    scores: dict[str, NDArray] = field(default_factory=dict)  # by which a rule may select, in the shape of `on_targets`
 
 
 @dataclass(frozen=True)

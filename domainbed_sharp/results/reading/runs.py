@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
+import msgspec
 import numpy as np
 
 from domainbed_sharp.errors import UserError
@@ -14,6 +15,7 @@ from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.files import Row, open_text, read_rows
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import PLACE_ARGS, TRAIN_DEFAULTS
+from domainbed_sharp.records.protocol import DOMAINBEDS
 from domainbed_sharp.records.schema import FORMAT, NewerFormat
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.reading.domainbed_names import ENVIRONMENTS
@@ -130,8 +132,11 @@ def _run(
     assert slot is not None
     # As in DomainBed, validation takes the environments from 0 up to the first that no record has.
     n_validated = next(env for env in count() if not any(f"env{env}_out_acc" in record for record in records))
-    targets = list(slot.test_envs)
-    sources = [env for env in range(n_validated) if env not in targets]
+    protocol = description.protocol if alone else DOMAINBEDS
+    if protocol.envs("target"):
+        slot = msgspec.structs.replace(slot, test_envs=tuple(protocol.envs("target")))
+    targets, validation = list(slot.test_envs), protocol.envs("validation")
+    sources = protocol.envs("source") or [env for env in range(n_validated) if env not in targets]
     if not sources:  # where DomainBed would validate on nothing
         found = {int(match[1]) for record in records for key in record if (match := _HELD_OUT.fullmatch(key))}
         sources = sorted(found - {*targets})
@@ -159,10 +164,16 @@ def _run(
 
     kept = [by_step[step] for step in steps]
     target_in, target_out, held_out = np.split(table[kept], [len(targets), 2 * len(targets)], axis=1)
-    n_envs = max(n_validated, targets[-1] + 1, sources[-1] + 1)
+    n_envs = max(n_validated, targets[-1] + 1, sources[-1] + 1, len(protocol.roles))
     names = description.environments or ENVIRONMENTS.get(slot.dataset, ())
     first, typed = records[kept[0]].get("hparams"), typed_hparams(args)
-    measured = read_measured(folder, description, steps, targets, sources, held_out, warn) if alone else NOTHING
+    about = steps, targets, sources, held_out, warn, with_logged or bool(validation)
+    measured = read_measured(folder, description, *about) if alone else NOTHING
+    if validation:
+        ood = numbers([records[index].get(f"env{env}_in_acc") for index in kept for env in validation])
+        measured = replace(
+            measured, scores=measured.scores | {"ood_accuracy": ood.reshape(len(kept), -1).mean(1)[:, None]}
+        )
     diverged = diverged_steps([records[index] for index in kept], measured, held_out)
     return RunData(
         path=str(folder.path),

@@ -49,7 +49,7 @@ class SharpnessTable:
         for row in rows:
             if row.env < n_envs and row.step in first and row.split in placed:
                 placed[row.split][first[row.step] + row.env] = row
-        self._in, self._n_envs = placed["in"], n_envs
+        self._in, self._out, self._n_envs, self._columns = placed["in"], placed["out"], n_envs, columns
         sizes = np.zeros(len(steps) * n_envs)
         sizes[list(placed["out"])] = [row.n for row in placed["out"].values()]
         self.out_sizes = sizes.reshape(len(steps), n_envs)
@@ -63,6 +63,15 @@ class SharpnessTable:
 
     def grid(self, name: str) -> NDArray:
         return self._grids[name]
+
+    def has(self, name: str) -> bool:
+        return name in self._grids
+
+    def out_grid(self, name: str) -> NDArray:
+        """Of the out-splits. Where an environment has none, its in-split stands in."""
+        values, number = self._grids[name].flatten(), attrgetter(f"c{self._columns.index(name)}")
+        values[list(self._out)] = np.array(list(map(number, self._out.values())), float)
+        return np.where(values == _ABSENT, np.nan, values).reshape(-1, self._n_envs)
 
     def pooled(self, sources: list[int]) -> dict[str, NDArray]:
         """A run's measure is that of its pooled source in-splits: the mean over them, weighted by size."""

@@ -21,10 +21,11 @@ from domainbed_sharp.results.analysis import comparison
 from domainbed_sharp.results.analysis.correlation import one_per_run
 from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.prediction import predict
-from domainbed_sharp.results.analysis.selection import RULES, trained
+from domainbed_sharp.results.analysis.selection import trained
 from domainbed_sharp.results.figures import details, layouts, plotting
 from domainbed_sharp.results.figures.layouts import Options
 from domainbed_sharp.results.report import findings
+from domainbed_sharp.results.report.by_class import class_tables
 from domainbed_sharp.results.tables.collected import result_tables
 from domainbed_sharp.results.tables.comparison import comparison_tables
 from domainbed_sharp.results.tables.document import Document
@@ -55,9 +56,9 @@ def write_report(
         if baseline:
             raise
     prediction = predict(results, None, "last") if results.measures else None
-    warnings = results.warnings_under(RULES, [*found, *(prediction.warnings if prediction else ())])
+    warnings = results.warnings_under(results.rules, [*found, *(prediction.warnings if prediction else ())])
 
-    rules = {rule: result_tables(results, summaries_of(results, [rule], metrics), warnings) for rule in RULES}
+    rules = {rule: result_tables(results, summaries_of(results, [rule], metrics), warnings) for rule in results.rules}
     compared = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."])
     compared = compared if pairs is None else comparison_tables(results, pairs, selection, warnings)
     predicted = prediction_tables(results, prediction, [], warnings) if prediction else Document()
@@ -82,10 +83,11 @@ def write_report(
         warnings=Document(warnings=warnings).numbered_warnings(),
         images=images,
         rules=rules,
-        titles={name: rule.title for name, rule in RULES.items()},
+        titles={rule: results.title(rule) for rule in rules},
         selection=selection,
         compared=compared,
         predicted=predicted,
+        by_class=class_tables(results, selection, pairs),
     )
     output.parent.mkdir(parents=True, exist_ok=True)
     files.write_bytes(output, html.encode(errors="backslashreplace"))
@@ -94,7 +96,7 @@ def write_report(
 
 def _figures(results: Results, options: Options) -> Iterator[tuple[str, str, str, Figure]]:
     last = one_per_run(results.checkpoints, "last")
-    for dataset, environments in results.environments.items():
+    for dataset, environments in {each.row.dataset: list(each.row.environments) for each in results.rows}.items():
         runs = last[(last["dataset"] == dataset) & (last["flag"] == "")]
         labels = list(last.loc[last["dataset"] == dataset, "algorithm"].unique())
         for name, (kind, caption) in PLOTS.items():

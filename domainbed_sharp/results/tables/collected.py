@@ -8,10 +8,10 @@ import pandas as pd
 from domainbed_sharp.records.quantities import CLEAN
 from domainbed_sharp.records.warnings import Place, WarningRecord
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.analysis.selection import RULES, searched, single
+from domainbed_sharp.results.analysis.selection import searched, single
 from domainbed_sharp.results.grouping.labels import AVERAGE
 from domainbed_sharp.results.tables.backbones import backbone_sentences
-from domainbed_sharp.results.tables.captions import meanings
+from domainbed_sharp.results.tables.captions import meanings, protocol_sentences
 from domainbed_sharp.results.tables.document import Document, Section, Table, number
 from domainbed_sharp.results.tables.summary import Cell, Rows, View, across_datasets
 
@@ -29,9 +29,9 @@ def result_tables(results: Results, summaries: dict[View, Rows], warnings: list[
     skipped = []
     for (rule, trial), rows in summaries.items():
         if not rows:
-            skipped.append(f"No table for `{rule}`: it needs {RULES[rule].needs}.")
+            skipped.append(f"No table for `{rule}`: it needs {results.needs(rule)}.")
             continue
-        how = f"selection {rule} ({RULES[rule].title})" + f", trial {trial}" * (trial is not None)
+        how = f"selection {rule} ({results.title(rule)})" + f", trial {trial}" * (trial is not None)
         for dataset, names in results.environments.items():
             own = {key: cells for key, cells in rows.items() if key[0] == dataset}
             document.tables.append(builder.table(f"{dataset}, {how}", dataset, names, own))
@@ -143,8 +143,7 @@ def _run_notes(results: Results) -> list[str]:
     for label, sizes in frame[frame["members"] > 0].groupby("algorithm", sort=False)["members"]:
         notes.append(f"{label} has {span(set(sizes))} members, and is the same model under every selection rule.")
     notes += backbone_sentences(results.rows)
-    if any(dataset.startswith("WILDS") for dataset in results.environments):
-        notes.append("WILDS figures follow DomainBed's protocol, and are not those of the WILDS leaderboard.")
+    notes += protocol_sentences(results.rows)
     modes = frame[["engine", "fast"]].drop_duplicates()
     if len(modes) == 1 and tuple(modes.iloc[0]) != ("domainbed", False):
         notes.append(f"Trained on the {modes.iloc[0, 0]} engine{' with --fast' * bool(modes.iloc[0, 1])}.")
@@ -171,6 +170,10 @@ def partial_averages(results: Results) -> Iterator[WarningRecord]:
                 "Some rows lack a target. They have no average here, but results.txt follows DomainBed, and gives "
                 "the mean of the targets that were run as the dataset's Avg."
             )
-            lacking = [name for env, name in enumerate(results.environments[dataset]) if env not in set(targets)]
+            lacking = [
+                name
+                for env, name in zip(results.targets[dataset], results.environments[dataset], strict=True)
+                if env not in set(targets)
+            ]
             cells = tuple(Place(dataset, algorithm, name) for name in lacking)
             yield WarningRecord("partial_average", cause, "Run the other targets before you quote it.", cells)

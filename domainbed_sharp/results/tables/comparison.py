@@ -8,7 +8,7 @@ import pandas as pd
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.tables.backbones import backbone_sentences
-from domainbed_sharp.results.tables.captions import meanings
+from domainbed_sharp.results.tables.captions import meanings, protocol_sentences
 from domainbed_sharp.results.tables.document import Document, Table, number
 
 
@@ -50,7 +50,9 @@ def comparison_tables(results: Results, table: pd.DataFrame, selection: str, war
             ]
             sections.append((f"{metric} (points)" if percent else quantity.with_unit(str(metric)), lines))
         columns = ["Algorithm", "Δ", "95% interval", "Above/tied/below", "Holm p", "Verdict", "n"]
-        title = f"{dataset}, against {baseline}, selection {selection}" + "".join(f", trial {t}" for t in trial)
+        title = f"{dataset}, against {baseline}, selection {selection}{results.by(selection)}" + "".join(
+            f", trial {t}" for t in trial
+        )
         document.tables.append(Table(title, columns, sections))
     document.notes = [
         "Δ is the algorithm minus the baseline, paired by trial and test environment. A trial's environments are "
@@ -59,6 +61,7 @@ def comparison_tables(results: Results, table: pd.DataFrame, selection: str, war
         "corrected over every comparison of the metric.",
         *meanings(results, table["metric"].unique()),
         *backbone_sentences(results.rows),
+        *protocol_sentences(results.rows),
     ]
     if table["incomplete_trials"].any():
         document.notes.append("Trials in which a pair or its metric is missing are left out.")

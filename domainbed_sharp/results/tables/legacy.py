@@ -20,7 +20,7 @@ from domainbed_sharp.results.tables.formats import latex
 def write_legacy(results: Results, directory: Path, tex: bool, auto_lr: bool) -> list[WarningRecord]:
     path = directory / ("results.tex" if tex else "results.txt")
     try:
-        files.write_bytes(path, legacy_tables(results, tex, auto_lr).encode(errors="backslashreplace"))
+        files.write_bytes(path, legacy_tables(results.by_accuracy(), tex, auto_lr).encode(errors="backslashreplace"))
     except OSError as error:
         return [
             WarningRecord("not_written", f"{path} was not written: {error.strerror}.", "An older one may be there.")
@@ -43,7 +43,7 @@ def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
             by_env[row.dataset, row.algorithm, row.test_env].append(row.accuracy)
             by_trial[row.dataset, row.algorithm][row.trial_seed].append(row.accuracy)
         for dataset, names in results.environments.items():
-            rows = {a: [by_env[dataset, a, env] for env in range(len(names))] for a in algorithms}
+            rows = {a: [by_env[dataset, a, env] for env in results.targets[dataset]] for a in algorithms}
             lines += _table(dataset, f"Dataset: {dataset}", title, names, rows, 20, tex)
         rows = {
             a: [[float(np.mean(v)) for v in by_trial[d, a].values()] for d in results.environments] for a in algorithms

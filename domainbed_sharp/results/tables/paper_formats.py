@@ -9,6 +9,7 @@ from domainbed_sharp.results.tables.formats import as_csv, latex, markdown
 from domainbed_sharp.results.tables.paper_table import Entry, Line, PaperTable
 
 BOLD = " The best value of each column is bold."
+PUBLISHED = "Published"
 COLUMN_CHARACTERS = 70  # in a row, beyond which a column's width makes the type too small
 
 
@@ -30,9 +31,13 @@ def _caption(table: PaperTable) -> str:
 
 
 def _row(
-    line: Line, text: Callable[[str], str], marks: Callable[[list[str]], str], entry: Callable[[Entry], str]
+    table: PaperTable,
+    line: Line,
+    text: Callable[[str], str],
+    marks: Callable[[list[str]], str],
+    entry: Callable[[Entry], str],
 ) -> list[str]:
-    trial = [] if line.trial is None else [str(line.trial)]
+    trial = [] if table.lines[0].trial is None else ["" if line.trial is None else str(line.trial)]
     return [text(line.label) + marks(line.marks), *trial, *(entry(each) + marks(each.marks) for each in line.entries)]
 
 
@@ -48,11 +53,10 @@ def _as_markdown(table: PaperTable) -> str:
         title, letters = table.headings[metric]
         first, *others = (markdown(column.name) for column in own)
         header += [f"{markdown(title)}{marks(letters)}" + f": {first}" * (bool(others) or first != AVERAGE), *others]
-    rows = [
-        header,
-        [":--", *["--:"] * (len(header) - 1)],
-        *(_row(line, markdown, marks, entry) for line in table.lines),
-    ]
+    rows = [header, [":--", *["--:"] * (len(header) - 1)]]
+    for published, block in groupby(table.lines, lambda line: line.published):
+        rows += [[f"*{PUBLISHED}*", *[""] * (len(header) - 1)]] if published else []
+        rows += [_row(table, line, markdown, marks, entry) for line in block]
     notes = [f"\n{marks([mark])} {markdown(text)}" for text, mark in table.footnotes.items()]
     return "\n".join([markdown(_caption(table)), "", *(f"| {' | '.join(row)} |" for row in rows), *notes]) + "\n"
 
@@ -90,8 +94,9 @@ def _as_latex(table: PaperTable, label: str | None, wide: bool) -> str:
     kind, leading = "table*" if wide else "table", ["Algorithm", *["Trial"] * (table.lines[0].trial is not None)]
     label = re.sub(r"[^A-Za-z0-9:._+-]+", "-", label or f"tab:{table.name}")
     body = []
-    for _, block in groupby(table.lines, lambda line: line.trial):
-        body += [r"\midrule", *(" & ".join(_row(line, latex, _marks, _latex_entry)) + r" \\" for line in block)]
+    for (_, published), block in groupby(table.lines, lambda line: (line.trial, line.published)):
+        body += [r"\midrule", rf"\textit{{{PUBLISHED}}} \\"] if published else [r"\midrule"]
+        body += [" & ".join(_row(table, line, latex, _marks, _latex_entry)) + r" \\" for line in block]
     notes = [f"{_marks([mark])}{latex(text)}" for text, mark in table.footnotes.items()]
     return "\n".join(
         [

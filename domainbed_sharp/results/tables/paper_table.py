@@ -8,11 +8,11 @@ from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.analysis.selection import RULES, single
+from domainbed_sharp.results.analysis.selection import single
 from domainbed_sharp.results.grouping.comparability import differences
 from domainbed_sharp.results.grouping.labels import AVERAGE, chosen_labels
 from domainbed_sharp.results.tables.backbones import backbone_sentences
-from domainbed_sharp.results.tables.captions import meanings
+from domainbed_sharp.results.tables.captions import meanings, protocol_sentences
 from domainbed_sharp.results.tables.collected import draws_of, footnote, span, spread
 from domainbed_sharp.results.tables.document import number
 from domainbed_sharp.results.tables.summary import Cell, across_datasets, summaries_of
@@ -56,6 +56,8 @@ class Line:
     trial: int | None
     entries: list[Entry]
     marks: list[str]
+    row: str = ""  # its label before any renaming
+    published: bool = False
 
 
 @dataclass
@@ -80,7 +82,10 @@ class PaperTable:
         """A record for each row, with the numbers as they are shown."""
         records = []
         for line in self.lines:
-            record: dict[str, Any] = {"algorithm": line.label} | ({} if line.trial is None else {"trial": line.trial})
+            record: dict[str, Any] = {"algorithm": line.label} | (
+                {} if self.lines[0].trial is None else {"trial": line.trial}
+            )
+            record |= {"published": line.published} if self.lines[-1].published else {}
             marks = {*line.marks}
             for column, entry in zip(self.columns, line.entries, strict=True):
                 name = f"{column.metric} {column.name}"
@@ -100,7 +105,7 @@ def paper_table(results: Results, layout: Layout) -> PaperTable:
     labels = chosen_labels(runs, layout.rows)
     for label in {old for old, _ in layout.rename} - set(runs["algorithm"]):
         raise UserError(unknown("row to rename,", label, runs["algorithm"].unique()))
-    full = results.metrics(layout.metrics, ["accuracy"])
+    full = results.metrics(layout.metrics, results.headline)
     metrics = list(dict.fromkeys(full + results.metrics(layout.averages, [])))
     columns = _columns(results, runs, dataset, metrics, full)
     name, warnings = (
@@ -116,35 +121,34 @@ def paper_table(results: Results, layout: Layout) -> PaperTable:
     table = PaperTable(
         "", name, columns, {}, [], {}, warnings, notes, quantities, meanings(results, metrics, titled=True)
     )
-    renamed, shown_rows = (
-        {pair[0]: pair[1] for pair in layout.rename},
-        (each for each in results.rows if each.label in labels),
-    )
-    own_rows = (
+    renamed = {pair[0]: pair[1] for pair in layout.rename}
+    own_rows = [
         replace(each, label=renamed.get(each.label, each.label))
-        for each in shown_rows
-        if dataset in (None, each.row.dataset)
-    )
-    table.meanings += backbone_sentences(own_rows)
+        for each in results.rows
+        if each.label in labels and dataset in (None, each.row.dataset)
+    ]
+    table.meanings += [*backbone_sentences(own_rows), *protocol_sentences(own_rows)]
     for (_, trial), rows in summaries_of(results, [layout.selection], metrics, layout.by_trial).items():
         cells = rows if dataset else across_datasets(results, rows)
         _add_lines(
             table, {key[1:]: own for key, own in cells.items() if key[0] == (dataset or AVERAGE)}, labels, trial, layout
         )
     if not table.lines:
-        raise UserError(f"`{layout.selection}` chooses nothing here: it needs {RULES[layout.selection].needs}.")
+        raise UserError(f"`{layout.selection}` chooses nothing here: it needs {results.needs(layout.selection)}.")
     for metric in metrics:
         own = [line.entries[index] for line in table.lines for index, c in enumerate(columns) if c.metric == metric]
         table.headings[metric] = quantities[metric].with_unit(quantities[metric].title or metric), _hoisted(own)
     for line in table.lines:
         line.marks = _hoisted(line.entries)
     for text in table.general:
-        _mark(table.footnotes, text)
+        mark(table.footnotes, text)
     where = dataset or ", ".join(results.environments)
     shown = len({column.test_env for column in columns} - {None})
     if dataset and 0 < shown < len(results.environments[dataset]):
         where = f"{shown} of the {len(results.environments[dataset])} targets of {dataset}"
-    table.caption = _caption(runs[runs["algorithm"].isin(labels)], layout, where, table)
+    table.caption = _caption(
+        runs[runs["algorithm"].isin(labels)], layout, where, table, results.title(layout.selection)
+    )
     return table
 
 
@@ -169,7 +173,7 @@ def _add_lines(
     digits, renamed, lines = _digits(layout.digits, metrics), {pair[0]: pair[1] for pair in layout.rename}, []
     for label in (label for label in labels if (label, metrics[0]) in cells):
         entries = [
-            _entry(cells[label, c.metric][c.place], table.quantities[c.metric].percent, digits[c.metric])
+            entry_of(cells[label, c.metric][c.place], table.quantities[c.metric].percent, digits[c.metric])
             for c in table.columns
         ]
         for entry, column in zip(entries, table.columns, strict=True):
@@ -177,8 +181,8 @@ def _add_lines(
                 each for each in table.warnings + table.notes if each.concerns(column.dataset, label, column.test_env)
             ]
             causes, entry.outdated = (each.cause for each in own), any(each.kind == "outdated" for each in own)
-            entry.marks = [_mark(table.footnotes, text) for text in dict.fromkeys([*causes, *_cautions(entry.cell)])]
-        lines.append(Line(renamed.get(label, label), trial, entries, []))
+            entry.marks = [mark(table.footnotes, text) for text in dict.fromkeys([*causes, *_cautions(entry.cell)])]
+        lines.append(Line(renamed.get(label, label), trial, entries, [], label))
     _embolden(lines, table)
     table.lines += lines
 
@@ -189,7 +193,7 @@ def _digits(asked: Sequence[int] | None, metrics: list[str]) -> dict[str, int | 
     return {metric: asked[index % len(asked)] if asked else None for index, metric in enumerate(metrics)}
 
 
-def _entry(cell: Cell, percent: bool, digits: int | None) -> Entry:
+def entry_of(cell: Cell, percent: bool, digits: int | None) -> Entry:
     if cell.mean is None:
         return Entry(cell)
     if digits is None:
@@ -212,7 +216,7 @@ def _cautions(cell: Cell) -> list[str]:
     return [*(text for text, applies in found.items() if applies), *sorted(cell.flags)]
 
 
-def _mark(notes: dict[str, str], text: str) -> str:
+def mark(notes: dict[str, str], text: str) -> str:
     return footnote(notes, text.replace("`", ""))
 
 
@@ -234,11 +238,11 @@ def _embolden(lines: list[Line], table: PaperTable) -> None:
             entry.best = all(better * float(entry.value) >= better * float(other.value) for other in entries)
 
 
-def _caption(runs: Any, layout: Layout, where: str, table: PaperTable) -> str:
+def _caption(runs: Any, layout: Layout, where: str, table: PaperTable, title: str) -> str:
     rule, trials = layout.selection, {entry.cell.n for line in table.lines for entry in line.entries} - {0} or {0}
     draws = "1 draw of hyper-parameters" if rule == "last" else draws_of(runs)
     among = f", among {draws}" if draws else ""
-    sentences = [layout.caption or f"Results on {where}.", f"Selection rule: {RULES[rule].title} ({rule}){among}."]
+    sentences = [layout.caption or f"Results on {where}.", f"Selection rule: {title} ({rule}){among}."]
     if layout.by_trial:
         sentences.append(f"Each of the {runs['trial_seed'].nunique()} trials is shown on its own.")
     else:

@@ -10,7 +10,6 @@ import numpy as np
 
 from domainbed_sharp.results.analysis.declarations import how_measured
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.analysis.selection import RULES
 from domainbed_sharp.results.grouping.comparability import Facts, differences
 from domainbed_sharp.results.grouping.labels import AVERAGE
 from domainbed_sharp.results.reading.metrics import LOGGED
@@ -65,23 +64,22 @@ def summarise(results: Results, rule: str, metrics: list[str]) -> Rows:
     about = [_Metric(name, set(last.loc[last[name].notna(), "run"] if name in last else ())) for name in metrics]
 
     rows: Rows = {}
+    nothing = Cell(note=f"`{rule}` needs {results.needs(rule)}.")
     labels = frame.loc[frame["last"], ["dataset", "algorithm", "source_env"]].drop_duplicates()
     for dataset, algorithm, source in labels.itertuples(index=False):
         for metric in about:
-            cells = [
-                _cell(chosen.get((dataset, algorithm, env), []), metric, rule, details)
-                for env in range(len(results.environments[dataset]))
-            ]
-            targets = [cell for env, cell in enumerate(cells) if env != source]
-            cells = [Cell(note="This environment is the source.") if e == source else c for e, c in enumerate(cells)]
+            own = {
+                env: _cell(picked, metric, details) if (picked := chosen.get((dataset, algorithm, env))) else nothing
+                for env in results.targets[dataset]
+            }
+            targets = [cell for env, cell in own.items() if env != source]
+            cells = [Cell(note="This environment is the source.") if e == source else c for e, c in own.items()]
             cells = [Cell(note=OVER_TARGETS)] * len(cells) if metric.name == "worst_accuracy" else cells
             rows[dataset, algorithm, metric.name] = [*cells, average(targets, "environment")]
     return rows
 
 
-def _cell(rows: list[dict[str, Any]], metric: _Metric, rule: str, details: dict) -> Cell:
-    if not rows:
-        return Cell(note=f"`{rule}` needs {RULES[rule].needs}.")
+def _cell(rows: list[dict[str, Any]], metric: _Metric, details: dict) -> Cell:
     bounds = [details.get((row["run"], row["step"], row["test_env"], metric.name), {}) for row in rows]
     # All trials or none: those that happen to have a value are no fair sample.
     for row, bound in zip(rows, bounds, strict=True):

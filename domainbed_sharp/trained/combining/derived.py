@@ -44,7 +44,9 @@ def derive(group: Group, method: str, folder: RunFolder, data_dir: str | None, d
         "hparams": json.dumps(group.typed) if group.typed else None,
     }
     settings = leader.description.hook or HookSettings()
-    folder.describe(format=leader.description.format, network=leader.description.network)
+    folder.describe(
+        format=leader.description.format, network=leader.description.network, protocol=leader.description.protocol
+    )
     with trained.evaluating(settings, step + 1) as run:
         _check_data(group, trained, run, leader)
         paths = tqdm([path for path, _ in others], "members", unit="run", leave=False, disable=None)
@@ -68,7 +70,7 @@ def derive(group: Group, method: str, folder: RunFolder, data_dir: str | None, d
         execution=trained.execution,
         revisions=leader.description.revisions,
         hook=settings,
-        quantities=declared(settings),
+        quantities=declared(settings, protocol=leader.description.protocol),
         combined=trained.combined,
         inputs=leader.description.inputs | trained.catalogue.code_prints(args),
         **trained.data_fields(),
@@ -116,7 +118,7 @@ def _evaluate(
     assert trained.combined
     # Under a name of its own, so that DomainBed's scripts do not take it for one of the draws either.
     name = f"{args['algorithm']} [{trained.combined.label}]"
-    record = {run.record_key(key): accuracy for key, accuracy in evaluation.accuracies.items()}
+    record = evaluation.record()
     record |= {"step": step, "step_time": sum(each.seconds for each in group.runs) / (step + 1)}
     files.write_bytes(
         folder.results, files.encode_rows([{"args": args | {"algorithm": name}, "hparams": group.hparams} | record])

@@ -44,7 +44,8 @@ class Group:
 
 def train_args(run: RunData) -> dict[str, Any]:
     slot = run.slot
-    return run.args | {name: getattr(slot, name) for name in slot.__struct_fields__} | {"seed": run.seed}
+    held_out = {"test_envs": run.description.protocol.held_out or slot.test_envs}
+    return run.args | {name: getattr(slot, name) for name in slot.__struct_fields__} | {"seed": run.seed} | held_out
 
 
 def groups_of(rows: list[LabelledRow], algorithms: list[str] | None) -> Iterator[Group]:

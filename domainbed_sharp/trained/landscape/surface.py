@@ -39,7 +39,7 @@ class Surface:
         self._run, self._model, self._bn_batches = run, trained.model, bn_batches
         self._tensors, self._names = list(weights_of(trained).values()), environment_names(run.dataset)
         self._examples: dict[int, list[tuple[Tensor, Tensor]]] = {}
-        for env in range(len(run.dataset)):
+        for env in (env for env, split in run.splits if split == "in"):
             batches = run.unaugmented((env, "in")).in_order(run.eval_batch_size, 0, n_examples)
             held = sum(x.nbytes for own in self._examples.values() for x, _ in own)
             resident = placement.fits(4 * n_examples * math.prod(trained.input_shape), held, run.device)
@@ -60,7 +60,7 @@ class Surface:
             labels = torch.cat([y for _, y in batches])
             loss = F.cross_entropy(logits.double(), labels).item()
             right = (logits.argmax(1) == labels) & logits.isfinite().all(1)
-            where = {"env": env, "env_name": self._names[env], "role": "target" if env in run.targets else "source"}
+            where = {"env": env, "env_name": self._names[env], "role": run.role(env)}
             yield where | {
                 "n": len(labels),
                 "loss": loss if math.isfinite(loss) else math.inf,

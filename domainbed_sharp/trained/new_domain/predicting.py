@@ -17,6 +17,7 @@ from domainbed_sharp.trained.new_domain import sample as samples
 from domainbed_sharp.trained.new_domain.drawing import Drawing
 from domainbed_sharp.trained.new_domain.error import error_rows, error_sentences
 from domainbed_sharp.trained.new_domain.listing import Listing
+from domainbed_sharp.trained.new_domain.mistakes import score_folder
 from domainbed_sharp.trained.new_domain.pictures import Predictions, predict_pictures
 from domainbed_sharp.trained.new_domain.sample import as_sheet, shown_path
 from domainbed_sharp.trained.run import open_step
@@ -60,11 +61,9 @@ def predict_folder(request: Request) -> list[str]:
         rows = error_rows(trained, found.readout, delta)
         _check_replaceable(drawing)  # again, since someone may have typed meanwhile
         sampling = drawing.write(found, classes, trained, output / TABLE)
-        sentences = [
-            _counts(found, classes, f"{trained.name} at step {trained.step}"),
-            *_left_out(listing, found),
-            *notes,
-        ]
+        model = f"{trained.name} at step {trained.step}"
+        scores, scored = score_folder(found, classes, listing.root, output, model) if named else (None, [])
+        sentences = [_counts(found, classes, model), *_left_out(listing, found), *notes, *scored]
         sentences += [*error_sentences(rows), *(f"Warning: {each}" for each in warnings_on([trained])), sampling]
         lines = zip(found.names, found.classes, found.confidences, strict=True)
         cells = [(shown_path(name), inert(classes[label]), f"{value:.6f}") for name, label, value in sorted(lines)]
@@ -78,6 +77,7 @@ def predict_folder(request: Request) -> list[str]:
             "classes": classes,
             "summary": sentences,
             "bounds": rows,
+            "scores": scores,
             "unreadable": [{"path": shown_path(name), "reason": why} for name, why in sorted(found.unreadable.items())],
             "skipped": list(map(shown_path, listing.skipped)),
             "checksum": zlib.crc32(table),

@@ -1,0 +1,31 @@
+"""Pages that hold their own pictures, and so need no network and no other file."""
+
+import base64
+import io
+from importlib.resources import files as package_files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from domainbed_sharp.data.reader import read_picture
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.records import files
+
+
+def thumbnail(path: Path, side: int) -> str:
+    """As a data URL, which is empty for a picture that only the run's own reader can read."""
+    try:
+        picture, content = read_picture(path), io.BytesIO()
+    except UserError:
+        return "data:,"
+    picture.thumbnail((side, side))
+    picture.save(content, "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def write_page(path: Path, /, **values: Any) -> None:
+    """From the template of the same name."""
+    template = package_files(__package__).joinpath(path.name).read_text(encoding="utf-8")
+    page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(template)
+    files.write_bytes(path, page.render(values).encode(errors="backslashreplace"))
