@@ -132,7 +132,12 @@ def test_an_old_sweep_is_done_and_its_soup_is_fresh_until_a_member_goes(second, 
     printed = dbsharp("sweep", "launch", *launch).err
     assert "2 done" in printed and "older code" not in printed and "out of date" not in printed
     assert "1 up to date" in dbsharp("combine", "--input_dir", "sweep", "--method", "soup", "--bn_batches", 5).out
-    assert "0 runs measured" in dbsharp("measure", "--input_dir", "sweep", "--bounds", "atc").out
+    before = load_results("sweep")
+    for count in (3, 0):  # the scores for rare classes are added once, and nothing else changes
+        assert f"{count} runs measured" in dbsharp("measure", "--input_dir", "sweep", "--bounds", "atc").out
+    after, kept = load_results("sweep"), ["accuracy", "relative_flatness", "atc"]
+    assert after[kept].equals(before[kept]) and after.query("last")["macro_f1"].notna().all()
+    assert "outdated" not in warned("sweep")
     shutil.rmtree(member := next(second.glob("sweep/*/model_best.pkl")).parent)
     assert f"{member.name} is gone" in warned("sweep")["outdated"]["cause"]
 

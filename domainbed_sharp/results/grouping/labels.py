@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from domainbed_sharp.errors import UserError, unknown
@@ -76,6 +76,8 @@ def labelled(rows: list[TableRow]) -> list[LabelledRow]:
     found = []
     for dataset in sorted({row.dataset for row in rows}, key=dataset_rank):
         own = [row for row in rows if row.dataset == dataset]
+        if all(row.facts["val_envs",] == UNSET for row in own):
+            own = [replace(row, facts={k: v for k, v in row.facts.items() if k != ("val_envs",)}) for row in own]
         shared = modes + [name for name in DATA if len({_data_fact(row, name) for row in own} - {None}) > 1]
         peers: dict[str, list[TableRow]] = defaultdict(list)
         for row in own:
