@@ -8,6 +8,7 @@ from domainbed_sharp.bounds.pac_bayes_bound import pac_bayes
 from domainbed_sharp.bounds.partitions import kmeans_cells, projection_cells
 from domainbed_sharp.bounds.robustness import robust, robust_sharpness
 from domainbed_sharp.bounds.rsc_bound import rsc
+from domainbed_sharp.bounds.stratified_bound import stratified
 from domainbed_sharp.bounds.zhao_bound import zhao
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "robust_sharpness",
     "robust_tight",
     "rsc",
+    "stratified",
     "worst_source",
     "zhao",
 ]

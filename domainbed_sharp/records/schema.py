@@ -14,7 +14,9 @@ from domainbed_sharp.records import files
 
 T = TypeVar("T")
 FORMAT = 1
-PARTIAL_FORMAT = 2  # of a run whose model files lack its frozen weights, and the latest that can be read
+# The latest that can be read. It is written only where a reader of format 1 would go wrong: for a run whose model
+# files lack its frozen weights, and for a stratified sample.
+LATEST_FORMAT = 2
 
 # A description completes the sentence "KEY must be ...".
 Text = Annotated[str, Meta(pattern=r"\A[^\0]*\Z", description="text in quotes")]
@@ -36,9 +38,9 @@ def read_versioned(path: Path, model: type[T]) -> T:
     if not path.exists():
         return msgspec.convert({"format": FORMAT}, model)
     fields = files.read_json(path)
-    if type(version := fields.get("format")) is int and version > PARTIAL_FORMAT:
+    if type(version := fields.get("format")) is int and version > LATEST_FORMAT:
         raise NewerFormat(
-            f"{path} has format {version}, and this release reads up to {PARTIAL_FORMAT}. Upgrade domainbed_sharp."
+            f"{path} has format {version}, and this release reads up to {LATEST_FORMAT}. Upgrade domainbed_sharp."
         )
     try:
         return msgspec.convert({name: value for name, value in fields.items() if value is not None}, model)

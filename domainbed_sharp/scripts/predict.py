@@ -21,6 +21,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     what.add_argument("--leaderboard", action="store_true", help="write the prediction files of a run on WILDS")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--to_label", type=flags.count, metavar="N", help="draw N pictures for you to label")
+    parser.add_argument(
+        "--judge", metavar="RUN|clip:NAME", help="a stronger model, which estimates the error and saves labels"
+    )
     parser.add_argument("--delta", type=float, help="each bound may fail this often (default: as before, or 0.05)")
     parser.add_argument("--seed", type=flags.whole, help="draws the sample (default: as before, or 0)")
     steps = ["last", "iid", "ood"]
@@ -34,8 +37,8 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from domainbed_sharp.trained.new_domain.predicting import Request, predict_folder
 
     leaderboard = vars(args).pop("leaderboard")
-    if leaderboard and args.to_label:
-        parser.error("--to_label needs --images")
+    if leaderboard and (args.to_label or args.judge):
+        parser.error("--to_label and --judge need --images")
     args.step = args.step or ("ood" if leaderboard else "last")
     with trusting_code(vars(args).pop("trust_code")):
         if leaderboard:

@@ -45,7 +45,7 @@ def plan(spec: Spec, flags: Spec, need_data: bool) -> tuple[Spec, list[Job]]:
     if launcher not in LAUNCHERS and launcher not in catalogue.launchers():
         problems.append(unknown("launcher", launcher, [*LAUNCHERS, *catalogue.launchers()]))
     # For other launchers the data may be on the nodes alone.
-    here = launcher in ("local", "multi_gpu") or (launcher != "dummy" and os.path.isdir(spec.get("data_dir", "")))
+    here = launcher in ("local", "multi_gpu") or (launcher != "dummy" and os.path.exists(spec.get("data_dir", "")))
     jobs, found = expand(spec, catalogue, need_data and here, strict)
     refuse(problems + found, "Cannot run this sweep")
     sweep = Sweep(spec["output_dir"])
@@ -60,7 +60,7 @@ def launch(spec: Spec, flags: Spec, confirmed: bool, strict: bool = False) -> in
 
     sweep, launcher = Sweep(spec["output_dir"]), spec["command_launcher"]
     catalogue: Any = get_catalogue(jobs[0].execution.engine)
-    if spec.get("data_dir") and os.path.isdir(spec["data_dir"]):
+    if spec.get("data_dir") and os.path.exists(spec["data_dir"]):
         with revisions.under(jobs[0].execution.revision):
             outdated.check_same_data(jobs, spec["existing"], catalogue, sweep.root)
     states = sweep.states([job.folder for job in jobs])

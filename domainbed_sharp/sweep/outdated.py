@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from domainbed_sharp.catalogues.catalogue import Catalogue
 from domainbed_sharp.catalogues.checks import caught
@@ -11,6 +12,7 @@ from domainbed_sharp.data.fingerprints import data_change
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.fingerprints import Fingerprints, what_was_edited
 from domainbed_sharp.records.job import Job, changes, seeds_of
+from domainbed_sharp.records.protocol import DOMAINBEDS, Protocol
 from domainbed_sharp.records.warnings import WarningRecord, listed
 from domainbed_sharp.state.isolation import forked_generators
 from domainbed_sharp.sweep.existing_runs import Existing
@@ -71,6 +73,7 @@ def other_tensors(jobs: list[Job], existing: list[Existing], catalogue: Catalogu
         if dealt and not caught(partial(catalogue.check_data, name, data_dir)):
             run = max(dealt, key=lambda run: run.description.started)
             args = run.complete_args | {"data_dir": data_dir}
+            args["test_envs"] = run.description.protocol.held_out or args["test_envs"]
             with forked_generators(seeds_of(args, run.description.executed).data):
                 dataset = catalogue.open_dataset(args, catalogue.hparams(args), replace(job.execution, fast=True))
             if change := data_change(run.description, dataset):
@@ -94,11 +97,17 @@ def check_same_data(jobs: list[Job], existing: list[Existing], catalogue: Catalo
             if d.environments and args["dataset"] == "Folders"
         ]
         if not any(found) and (printed := [d for d in earlier if d.data and d.data.files]):
-            dataset = catalogue.open_dataset(args, catalogue.hparams(args), job.execution)
             kinds = {(d.data, d.classes, d.environments): d for d in printed}.values()
-            found = [data_change(description, dataset) for description in kinds]
+            # Where domains are pooled, the environments depend on the run's targets.
+            opened = cache(partial(_opened, catalogue, job))
+            found = [data_change(d, opened(d.protocol if d.protocol.test_domains else DOMAINBEDS)) for d in kinds]
         if found and all(found):
             raise UserError(
                 f"{args['dataset']} in {args['data_dir']} has changed since the runs in {root} were trained: "
                 f"{found[0]!s:.400}. Restore the data, or use another --output_dir."
             )
+
+
+def _opened(catalogue: Catalogue, job: Job, protocol: Protocol) -> Any:
+    protocol = protocol if protocol.roles else catalogue.protocol(job.args)
+    return catalogue.open_dataset(job.args | {"protocol": protocol}, catalogue.hparams(job.args), job.execution)

@@ -26,7 +26,7 @@ from domainbed_sharp.records import revisions, warnings
 from domainbed_sharp.records.description import Network, Stage
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job, parse_hparams, seeds_of
-from domainbed_sharp.records.schema import FORMAT, PARTIAL_FORMAT
+from domainbed_sharp.records.schema import FORMAT, LATEST_FORMAT
 from domainbed_sharp.state.isolation import forked_generators
 from domainbed_sharp.train.arithmetic import set_arithmetic
 from domainbed_sharp.train.optimizers import fused_adam
@@ -128,7 +128,7 @@ class Attempt(ExitStack):
         source, shape = self.networks.source, tuple(getattr(run.dataset, "original", run.dataset).input_shape)
         self.folder.advance(
             Stage.TRAINING,
-            format=PARTIAL_FORMAT if self.networks.frozen.tensors else FORMAT,
+            format=LATEST_FORMAT if self.networks.frozen.tensors else FORMAT,
             network=Network(
                 self.catalogue.network_name(self._ours, shape), source.configuration() if source else None, self._cached
             ),

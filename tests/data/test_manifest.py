@@ -168,6 +168,17 @@ def test_a_step_draws_a_few_of_many_domains(train, save, listed, dbsharp, stoppe
     assert rows(tmp_path / "again/classes.jsonl") == rows(folder / "classes.jsonl")
 
 
+def test_a_launch_notices_a_changed_manifest(train, save, listed, dbsharp, tmp_path):
+    table = [row | {"domain": f"d{index % 29:02}"} for index, row in enumerate(listed)]
+    train(save(table), "--test_envs", 3)
+    words = ["sweep", "launch", "--engine", "standalone", "--datasets", "Manifest", "--data_dir", save(table), "--fast"]
+    words += ["--hparams", json.dumps(HPARAMS), "--n_trials", 1, "--n_hparams", 1, "--output_dir", tmp_path / "runs"]
+    assert dbsharp(*words, "--command_launcher", "dummy").out.count("--test_envs") == 29
+    table[0]["domain"] = "d01"
+    save(table)
+    assert "has changed since" in dbsharp(*words, "--command_launcher", "dummy", status=2).err
+
+
 def test_domainbeds_algorithms_on_many_domains(host, train, save, listed):
     data = save([row | {"domain": f"d{index % 29:02}"} for index, row in enumerate(listed)])
     folder = train(data, "--engine", "domainbed", "--algorithm", "CORAL")

@@ -148,7 +148,7 @@ def test_an_old_sheet_certifies_and_keeps_its_labels_only_on_its_own_pictures(se
         return json.loads(dbsharp("certify", "--input_dir", "labelled", "--format", "json").out)
 
     expected = json.loads((second / "certificate.json").read_text())
-    expected["value"] = pytest.approx(expected["value"])
+    expected |= {"value": pytest.approx(expected["value"]), "strata": []}
     assert certificate() == expected
     images = shutil.copytree("../pictures/a", second / "new")
     if not same:

@@ -170,6 +170,10 @@ SAVED = {
         "delimiter": ";",
     },
     "a repeated row": lambda lines: {"lines": lines + lines[:1]},
+    "a translated header and a total": lambda lines: {"lines": [*lines, ["total", 40]], "header": ["Pfad", "Klasse"]},
+    "notes of two lines": lambda lines: {"lines": [[*line, "hard,\n\nbut sure\n"] for line in lines]},
+    "a million empty rows": lambda lines: {"lines": [*lines[:4], *[["", ""]] * 10**6, *lines[4:]]},
+    "empty columns": lambda lines: {"lines": [line + [""] * 16_000 for line in lines]},
 }
 
 
@@ -208,11 +212,23 @@ def test_skipping_cannot_improve_the_certificate(dbsharp, out):
         (lambda lines: [*lines, ["easy.png", "007"]], "Row 17 labels 'easy.png', which is not in the sample"),
         (lambda lines: [[lines[0][0], name] for name in CLASSES[:2]], "Keep one"),
         (lambda lines: [["a", "b"]], "names none of the sampled pictures"),
+        (lambda lines: [[path, "", label] for path, label in lines], "is empty, and column 3 holds classes"),
+        (lambda lines: [[row, "b"] for row in range(200_000)], "Is it the right file?"),
+        (lambda lines: [list(range(100_000))], "Is it the right file?"),
     ],
 )
 def test_mistakes_in_a_sheet_are_named(dbsharp, out, edit, message):
     save(out, edit(labelled(out)))
     assert message in dbsharp("certify", "--input_dir", out, status=2).err
+
+
+def test_an_open_quote_and_another_encoding_are_named_once(dbsharp, out):
+    lines = [line for line in labelled(out) if line[0].startswith("deep")]
+    text = "".join(f"{path},{label},\n" for path, label in [("path", "label"), *lines])
+    (out / "to_label.csv").write_text(text.replace(",\ndeep", ',"sure?\ndeep', 2).replace('"sure?', "", 1))
+    assert "Row 2 of" in dbsharp("certify", "--input_dir", out, status=2).err
+    save(out, [[path, "Žaba"] for path, _ in lines], "cp1252")
+    assert dbsharp("certify", "--input_dir", out, status=2).err.count("not UTF-8") == 1
 
 
 def test_typed_labels_are_never_overwritten(home, dbsharp, out):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from domainbed_sharp.bounds.bound import check_delta
 from domainbed_sharp.bounds.concentration import clopper_pearson, hypergeometric_limit
+from domainbed_sharp.bounds.stratified_bound import Stratum, domain_limit, most_errors
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.fingerprints import weights_print, what_was_edited
 from domainbed_sharp.records.warnings import listed
@@ -28,6 +29,7 @@ class Certificate:
     images: str
     sentence: str
     notes: list[str]
+    strata: list[dict[str, int]]  # where the judge agreed, and where it did not
 
 
 def rounded_up(limit: float) -> str:
@@ -48,7 +50,8 @@ def certify(folder: Path, delta: float | None) -> Certificate:
     outdated = _outdated(sample)
     labels = read_labels(folder / SHEET, sample)
     n, population = len(sample.answers), sample.population
-    errors = sum(labels.get(path) != sample.classes[answer] for path, answer in sample.answers.items())
+    wrong = {path: labels.get(path) != sample.classes[answer] for path, answer in sample.answers.items()}
+    errors, strata = sum(wrong.values()), _strata(sample, wrong)
     blank, missing = [path for path, label in labels.items() if label is None], sorted(sample.answers.keys() - labels)
     notes = [
         f"{what} count as errors ({len(paths)}): {listed(sorted(paths))}. Label them to tighten the certificate."
@@ -58,14 +61,38 @@ def certify(folder: Path, delta: float | None) -> Certificate:
     if not any(labels.values()):
         notes = [f"{folder / SHEET} has no label, so every row counts as an error. Has the sheet been saved there?"]
     value, most = clopper_pearson(errors, n, delta), hypergeometric_limit(errors, n, population, delta)
+    if strata:
+        value, most = domain_limit(strata, delta), most_errors(strata, delta)
+    drawn = "pictures of a stratified sample" if strata else "random pictures"
     sentence = (
-        f"With {errors} error{'s' * (errors != 1)} in {n} random pictures, and with {100 * (1 - delta):g}% "
+        f"With {errors} error{'s' * (errors != 1)} in {n} {drawn}, and with {100 * (1 - delta):g}% "
         f"confidence in each figure, the model's error is at most {rounded_up(value)} on the domain that the "
         f"folder was sampled from, and at most {rounded_up(most / population)} on this folder ({most:,} of "
         f"{population:,} pictures)."
     )
     counts = n, errors, len(blank), len(missing), population
-    return Certificate(value, most / population, *counts, delta, sample.run, sample.images, sentence, outdated + notes)
+    return Certificate(
+        value,
+        most / population,
+        *counts,
+        delta,
+        sample.run,
+        sample.images,
+        sentence,
+        outdated + notes,
+        [each._asdict() for each in strata],
+    )
+
+
+def _strata(sample: Sample, wrong: dict[str, bool]) -> list[Stratum]:
+    if not (sample.strata or sample.sizes):
+        return []
+    kinds, sizes = sample.strata or {}, sample.sizes or ()
+    parts = [[wrong.get(path, True) for path in kinds if kinds[path] == kind] for kind in range(len(sizes))]
+    strata = [Stratum(sum(part), len(part), size) for part, size in zip(parts, sizes, strict=True)]
+    if kinds.keys() != wrong.keys() or sum(sizes) != sample.population or any(s.labelled > s.size for s in strata):
+        raise UserError(f"The strata in {RECORD} do not fit its sample. Restore the file.")
+    return strata
 
 
 def _outdated(sample: Sample) -> list[str]:

@@ -4,13 +4,17 @@ import csv
 import shlex
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from domainbed_sharp.bounds.sampling import allocation, expected_slack
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.files import open_text
 from domainbed_sharp.records.fingerprints import digest, weights_print, what_changed
-from domainbed_sharp.records.schema import FORMAT
+from domainbed_sharp.records.schema import FORMAT, LATEST_FORMAT
+from domainbed_sharp.trained.new_domain.judge import Verdict
+from domainbed_sharp.trained.new_domain.labelling import PAGE, write_labelling_page
 from domainbed_sharp.trained.new_domain.listing import Listing
 from domainbed_sharp.trained.new_domain.pictures import Predictions
 from domainbed_sharp.trained.new_domain.sample import (
@@ -44,14 +48,31 @@ class Drawing:
             raise self._refusal("pictures outside its sample have changed, so it is no sample of this folder")
         return old
 
-    def write(self, found: Predictions, classes: list[str], run: TrainedRun, earlier_predictions: Path) -> str:
-        """Returns what to do next."""
+    def write(
+        self,
+        found: Predictions,
+        classes: list[str],
+        run: TrainedRun,
+        earlier_predictions: Path,
+        verdict: Verdict | None,
+    ) -> Sample | None:
         output, old, labelled = self.output, read_sample(self.output), self.labelled_sample()
         if not (size := self._size or (old and old.asked)):
-            return "For a guarantee that assumes nothing, add --to_label 75 and label those pictures."
+            return None
         if self._listing.whole_print() != self._contents:
             raise UserError(f"The pictures in {self._listing.root} changed while they were read. Start again.")
-        answers = dict(zip(map(shown_path, found.names[:size]), found.classes, strict=False))
+        every = dict(zip(map(shown_path, found.names), found.classes, strict=True))
+        same = old and (old.listing, old.folder, old.asked) == (self._names, self._contents, size)
+        paths, strata, sizes = list(every)[:size], None, None
+        if old and old.strata and (labelled or (same and not verdict)):
+            # The strata stay with the sample, and the limit holds for any model.
+            paths, strata, sizes = [path for path in old.answers if path in every], old.strata, old.sizes
+            if paths != list(old.answers) or len(every) != old.population:
+                raise self._refusal("other pictures can be read now, which changes its strata")
+        elif verdict and not labelled:
+            strata, sizes = _stratified(list(every), verdict, size, self._seed)
+            paths = list(strata)
+        answers = {path: every[path] for path in paths}
         if labelled and labelled.answers.keys() != answers.keys():
             raise self._refusal("other pictures can be read now, which changes the sample")
         if labelled and not labelled.pictures and not _same_confidences(earlier_predictions, found):
@@ -61,7 +82,7 @@ class Drawing:
             )
         sheet = as_sheet([("path", "label"), *((path, "") for path in answers)])
         sample = Sample(
-            format=FORMAT,
+            format=LATEST_FORMAT if strata else FORMAT,
             run=str(run.folder.path),
             images=str(self._listing.root.absolute()),
             listing=self._names,
@@ -75,18 +96,53 @@ class Drawing:
             pictures=self._listing.prints(answers),
             folder=self._contents,
             weights={str(run.weights_file.absolute()): weights_print(run.weights_file)},
+            strata=strata,
+            sizes=sizes,
         )
         write_sample(output, sample, None if labelled else sheet)
-        command = shlex.join(["dbsharp", "certify", "--input_dir", str(output)])
-        if labelled:
-            return f"{output / SHEET} keeps its sample and its labels. For the certificate, run: {command}"
+        write_labelling_page(output, sample, self._listing)
+        return sample
+
+    def next_step(self, sample: Sample | None) -> str:
+        if sample is None:
+            return "For a guarantee that assumes nothing, add --to_label 75 and label those pictures."
+        sheet, command = self.output / SHEET, shlex.join(["dbsharp", "certify", "--input_dir", str(self.output)])
+        if was_edited(sheet, sample.sheet):
+            return f"{sheet} keeps its sample and its labels. For the certificate, run: {command}"
+        page = f" or on the page {PAGE} beside it," if (self.output / PAGE).exists() else ""
         return (
-            f"{output / SHEET} lists {len(answers)} of the pictures, drawn at random. Type each one's class, as "
-            f"classes.txt spells it, without looking at the predictions. Then run: {command}"
+            f"{sheet} lists {len(sample.answers)} of the pictures, drawn at random. Give each one's class there, as "
+            f"classes.txt spells it,{page} without looking at the predictions. Then run: {command}"
         )
 
     def _refusal(self, why: str) -> UserError:
         return refuse_to_replace(self.output / SHEET, why)
+
+
+def _stratified(paths: list[str], verdict: Verdict, size: int, seed: int) -> tuple[dict[str, Any], tuple[int, int]]:
+    """`paths` are in a random order. The sample is shuffled again, or its end would be all of one stratum."""
+    members = [np.flatnonzero(verdict.disagree == kind) for kind in (False, True)]
+    sizes = len(members[0]), len(members[1])
+    counts = allocation(size, *sizes, trusted=not verdict.doubt)
+    rows = np.concatenate([own[:count] for own, count in zip(members, counts, strict=True)])
+    return {paths[row]: int(verdict.disagree[row]) for row in np.random.default_rng([seed, 1]).permutation(rows)}, sizes
+
+
+def slack_sentence(sample: Sample, verdict: Verdict | None, estimate: float | None) -> str:
+    """What the labels will buy, by the best guess at the error that there is."""
+    n, guess = len(sample.answers), 0.5 if estimate is None else estimate
+    labelled = [list(sample.strata.values()).count(kind) for kind in (0, 1)] if sample.strata else [n]
+    sizes = sample.sizes or [sample.population]
+    plain = expected_slack(labelled, sizes, [min(max(guess, 0), 1)] * len(sizes), sample.delta)
+    start = f"With {n} labels, expect the folder's limit to lie"
+    if not (sample.strata and verdict and int(verdict.disagree.sum()) == sizes[1]):
+        return f"{start} {'at most ' if estimate is None else ''}about {100 * plain:.1f} points above its true error."
+    hoped = expected_slack(labelled, sizes, verdict.rates or (0, 1), sample.delta)
+    how = "as good here as on the sources" if verdict.rates else "always right"
+    return (
+        f"{start} about {100 * hoped:.1f} points above its true error if the judge is {how}, and {100 * plain:.1f} if "
+        "it is useless."
+    )
 
 
 def _same_confidences(table: Path, found: Predictions) -> bool:

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from domainbed_sharp.bounds.bound import check_delta
+from domainbed_sharp.bounds.stratified_bound import MAX_LABELS
 from domainbed_sharp.catalogues.catalogue import default_device
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.hook.bound_rows import bound_row
 from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.schema import FORMAT
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.records.warnings import listed
 from domainbed_sharp.results.tables.formats import inert
 from domainbed_sharp.trained.new_domain import sample as samples
-from domainbed_sharp.trained.new_domain.drawing import Drawing
+from domainbed_sharp.trained.new_domain.drawing import Drawing, slack_sentence
 from domainbed_sharp.trained.new_domain.error import error_rows, error_sentences
+from domainbed_sharp.trained.new_domain.judge import Verdict, open_judge, verdict_of
 from domainbed_sharp.trained.new_domain.listing import Listing
 from domainbed_sharp.trained.new_domain.mistakes import score_folder
 from domainbed_sharp.trained.new_domain.pictures import Predictions, predict_pictures
@@ -36,6 +39,7 @@ class Request:
     data_dir: str | None
     delta: float | None
     seed: int | None
+    judge: str | None = None
 
 
 def predict_folder(request: Request) -> list[str]:
@@ -54,20 +58,38 @@ def predict_folder(request: Request) -> list[str]:
     classes = trained.classes if named else list(map(str, range(trained.n_classes)))
     if not named:
         notes.append("The classes' names went with the source data, so they are numbered in the order of its folders.")
+    if request.judge and max(request.to_label or 0, old.asked if old else 0) > MAX_LABELS:
+        raise UserError(f"With a judge, --to_label may be {MAX_LABELS:,} at most. So many labels need no judge.")
+    judge = open_judge(request.judge, classes) if request.judge else None
     with locks.holding(output / ".lock"):
         drawing = Drawing(output, listing, request.to_label, seed, delta)
         _check_replaceable(drawing)
         found = predict_pictures(trained, listing, seed)
         rows = error_rows(trained, found.readout, delta)
+        paths = [listing.root / name for name in found.names] if judge else []
+        verdict = verdict_of(judge, trained, paths, found.classes) if judge else None
         _check_replaceable(drawing)  # again, since someone may have typed meanwhile
-        sampling = drawing.write(found, classes, trained, output / TABLE)
+        sample = drawing.write(found, classes, trained, output / TABLE, verdict)
         model = f"{trained.name} at step {trained.step}"
         scores, scored = score_folder(found, classes, listing.root, output, model) if named else (None, [])
-        sentences = [_counts(found, classes, model), *_left_out(listing, found), *notes, *scored]
-        sentences += [*error_sentences(rows), *(f"Warning: {each}" for each in warnings_on([trained])), sampling]
-        lines = zip(found.names, found.classes, found.confidences, strict=True)
-        cells = [(shown_path(name), inert(classes[label]), f"{value:.6f}") for name, label, value in sorted(lines)]
-        table = as_sheet([("path", "class", "confidence"), *cells])
+        sentences = [
+            _counts(found, classes, model),
+            *_left_out(listing, found),
+            *notes,
+            *scored,
+            *error_sentences(rows),
+        ]
+        estimate = next(row["value"] for row in rows if row["bound"] == "atc")
+        if verdict:
+            rows.append(bound_row(verdict.bound, trained.step, None, "judge", "zero_one", None, delta))
+            sentences += verdict.sentences()
+            estimate = verdict.disagree.mean() if estimate is None or not verdict.doubt else estimate
+        if verdict and sample and not sample.strata:
+            sentences.append("The sample that has labels was drawn without a judge, and stays as it is.")
+        sentences += [f"Warning: {each}" for each in warnings_on([trained])]
+        sentences += [slack_sentence(sample, verdict, estimate)] if sample else []
+        sentences.append(drawing.next_step(sample))
+        table = _table(found, classes, verdict)
         summary = {
             "format": FORMAT,
             "run": str(request.run),
@@ -86,6 +108,17 @@ def predict_folder(request: Request) -> list[str]:
         files.write_json(output / SUMMARY, summary)
         files.write_bytes(output / TABLE, table)
     return [*sentences, f"Wrote {output / TABLE} and {SUMMARY}."]
+
+
+def _table(found: Predictions, classes: list[str], verdict: Verdict | None) -> bytes:
+    columns = {
+        "path": list(map(shown_path, found.names)),
+        "class": [inert(classes[label]) for label in found.classes],
+        "confidence": [f"{value:.6f}" for value in found.confidences],
+    }
+    columns |= {"judge": [inert(classes[label]) for label in verdict.classes]} if verdict else {}
+    lines = sorted(zip(found.names, *columns.values(), strict=True))
+    return as_sheet([tuple(columns), *(line[1:] for line in lines)])
 
 
 def _check_replaceable(drawing: Drawing) -> None:

@@ -6,6 +6,7 @@ import unicodedata
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records import files
@@ -31,6 +32,9 @@ class Sample:
     pictures: dict[str, str] | None = None  # a fingerprint of the contents of each sampled picture
     folder: str | None = None  # and of all the pictures
     weights: dict[str, str] | None = None  # and of the model's file, by its path
+    # Of a stratified sample, which has format 2. Stratum 1 is where the judge disagreed when it was drawn.
+    strata: dict[str, Literal[0, 1]] | None = None
+    sizes: tuple[Index, Index] | None = None
 
 
 def read_sample(folder: Path) -> Sample | None:
