@@ -170,7 +170,8 @@ def test_a_step_draws_a_few_of_many_domains(train, save, listed, dbsharp, stoppe
 
 def test_a_launch_notices_a_changed_manifest(train, save, listed, dbsharp, tmp_path):
     table = [row | {"domain": f"d{index % 29:02}"} for index, row in enumerate(listed)]
-    train(save(table), "--test_envs", 3)
+    table = [{key: row[key] for key in ("path", "label", "domain")} for row in table]
+    train(save(table), "--test_envs", 3, 4)
     words = ["sweep", "launch", "--engine", "standalone", "--datasets", "Manifest", "--data_dir", save(table), "--fast"]
     words += ["--hparams", json.dumps(HPARAMS), "--n_trials", 1, "--n_hparams", 1, "--output_dir", tmp_path / "runs"]
     assert dbsharp(*words, "--command_launcher", "dummy").out.count("--test_envs") == 29
