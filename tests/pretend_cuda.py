@@ -4,14 +4,18 @@
 
 Arithmetic stays on the CPU. Tensors moved to "cuda" are marked, report that device, and fail as real ones do when
 they meet a host tensor or NumPy. At exit it prints how often the host waited for the device, and the bytes copied.
-It proves nothing about speed, memory, kernels, streams, graphs, compiling or child processes.
+The device has a random generator of its own, and a sweep's workers have the device unless they are given none.
+It proves nothing about speed, memory, kernels, streams, graphs or compiling.
 """
 
 import atexit
 import contextlib
+import os
 import runpy
 import sys
 from collections import Counter
+from functools import cache, partial
+from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,7 +24,19 @@ from torch.utils._pytree import tree_leaves
 CUDA = torch.device("cuda", 0)
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "equal", "allclose"}
 MAY_MIX = {"copy_", "to", "type_as", "view_as", "expand_as", "__set__", "_has_compatible_shallow_copy_type"}
-counts = Counter()
+DRAWS = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial")
+counts, drawing = Counter(), torch.Generator()
+
+
+@contextlib.contextmanager
+def drawing_on_the_device():
+    host = torch.default_generator.get_state()
+    torch.default_generator.set_state(drawing.get_state())
+    try:
+        yield
+    finally:
+        drawing.set_state(torch.default_generator.get_state())
+        torch.default_generator.set_state(host)
 
 
 def storage(tensor):
@@ -60,6 +76,8 @@ class PretendCuda(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         marked = any(map(on_device, tensors))
+        if name.startswith(DRAWS) and (marked or is_cuda(kwargs.get("device"))):
+            func = drawing_on_the_device()(func)
         if name == "__get__" and marked:
             answers = {"device": CUDA, "is_cuda": True, "is_cpu": False}
             if (field := getattr(func.__self__, "__name__", "")) in answers:
@@ -105,13 +123,15 @@ class Generator(torch.Generator):
         return super().__new__(cls)
 
 
-def main():
+@cache
+def install():
     import torch._dynamo
     import torchvision  # noqa: F401
 
     nothing, autocast = lambda *args, **kwargs: None, torch.autocast.__init__
     answers = {
         "is_available": True,
+        "is_initialized": True,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "device_count": 1,
@@ -120,18 +140,39 @@ def main():
         "memory_allocated": 0,
         "get_device_name": "pretend",
         "get_device_capability": (9, 0),
+        "get_device_properties": SimpleNamespace(name="pretend", total_memory=2**33, uuid="0"),
         "mem_get_info": (2**33, 2**33),
-        "get_rng_state_all": [],
-        "get_rng_state": torch.get_rng_state(),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
-    for name in ("synchronize", "set_rng_state", "set_rng_state_all", "empty_cache", "reset_peak_memory_stats"):
+    for name in ("synchronize", "empty_cache", "reset_peak_memory_stats"):
         setattr(torch.cuda, name, nothing)
+    torch.cuda.manual_seed = torch.cuda.manual_seed_all = drawing.manual_seed
+    torch.cuda.get_rng_state = lambda *args: drawing.get_state()
+    torch.cuda.set_rng_state = lambda state, *args: drawing.set_state(state)
+    torch.cuda.get_rng_state_all = lambda: [drawing.get_state()]
+    torch.cuda.set_rng_state_all = lambda states: drawing.set_state(*states)
     torch.accelerator.current_accelerator = nothing
     torch.cuda.device = lambda *args: contextlib.nullcontext()
     torch.Generator = Generator
     torch.autocast.__init__ = lambda self, device_type, *args, **kwargs: autocast(self, "cpu", *args, **kwargs)
+
+
+def pretending(task):
+    """In a worker."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return task()
+    install()
+    with PretendCuda():
+        return task()
+
+
+def main():
+    from domainbed_sharp.sweep import pool
+
+    install()
+    give = pool._Worker.give
+    pool._Worker.give = lambda worker, task: give(worker, partial(pretending, task))
     atexit.register(lambda: print("pretend cuda:", dict(counts), file=sys.stderr))
     del sys.argv[0]
     with PretendCuda():
@@ -139,4 +180,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    import pretend_cuda  # under a name by which the workers can import it
+
+    pretend_cuda.main()

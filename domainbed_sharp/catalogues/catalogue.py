@@ -38,7 +38,7 @@ from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.fingerprints import Fingerprints, digest
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
 from domainbed_sharp.records.protocol import DOMAINBEDS, Protocol
-from domainbed_sharp.records.search import GRID_SEARCH, grid_point, searched_grid
+from domainbed_sharp.records.search import GRID_SEARCH, point_of, searched_grid
 from domainbed_sharp.state.isolation import forked_generators
 
 OF_TRAINING = (
@@ -198,10 +198,8 @@ class Catalogue(ABC):
 
     def drawn_hparams(self, args: Mapping[str, Any], algorithm: str, dataset: str, seed: int | None) -> dict[str, Any]:
         """The registry's draw. Where a grid is searched, it is the defaults with the run's point of the grid."""
-        grid = searched_grid(parse_hparams(args["hparams"]))
-        return self.registry_hparams(algorithm, dataset, None if grid else seed) | grid_point(
-            grid, args["hparams_seed"]
-        )
+        point = point_of(parse_hparams(args["hparams"]), args["hparams_seed"])
+        return self.registry_hparams(algorithm, dataset, None if point else seed) | point
 
     def hparams(self, args: Mapping[str, Any]) -> dict[str, Any]:
         seed = seed_hash(args["hparams_seed"], args["trial_seed"]) if args["hparams_seed"] else None

@@ -16,7 +16,7 @@ from domainbed_sharp.measures import MEASURES
 from domainbed_sharp.networks.plan import KEYS, chosen_backbone
 from domainbed_sharp.records import revisions, warnings
 from domainbed_sharp.records.job import TRAIN_DEFAULTS, Job, argument_problems
-from domainbed_sharp.records.search import GRID_SEARCH, searched_grid
+from domainbed_sharp.records.search import GRID_POINT, GRID_SEARCH, searched_grid
 from domainbed_sharp.records.settings import HookSettings
 
 TASKS = ("domain_generalization", "domain_adaptation")
@@ -139,7 +139,7 @@ def quoted_switches(given: Mapping[str, Any]) -> list[str]:
 def unknown_hparams(catalogue: Catalogue, given: Mapping[str, Any], pairs: list[tuple[str, str]]) -> list[str]:
     """Messages for the names in `given` that none of the (algorithm, dataset) pairs has."""
     given = {**given, **searched_grid(given)}
-    known = [*KEYS, "image_size", GRID_SEARCH]
+    known = [*KEYS, "image_size", GRID_SEARCH, GRID_POINT]
     known += [hparam.name for hparam in [*every_hparam(), *optimization.HPARAMS, DOMAINS_PER_STEP]]
     # An older DomainBed lacks these switches, and always behaves as these values ask.
     known += [name for name, old in (("freeze_bn", True), ("resnet50_augmix", False)) if given.get(name) is old]

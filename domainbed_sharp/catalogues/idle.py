@@ -11,7 +11,7 @@ from domainbed_sharp.errors import refuse
 from domainbed_sharp.networks.plan import KEYS, Plan
 from domainbed_sharp.networks.sources import source_of
 from domainbed_sharp.records.job import Job, parse_hparams
-from domainbed_sharp.records.search import GRID_SEARCH, searched_grid
+from domainbed_sharp.records.search import GRID_SEARCH, searched_grid, without_point
 from domainbed_sharp.records.warnings import Place, WarningRecord, summed
 
 # No released program can have relied on these being accepted, so a launch in which one is idle is refused.
@@ -22,7 +22,7 @@ def idle_hparams(catalogue: Catalogue, args: Mapping[str, Any]) -> dict[str, str
     """Each with the reason. A value that only spells out the default is not among them."""
     typed, hparams = parse_hparams(args["hparams"]), catalogue.hparams(args)
     defaults = catalogue.registry_hparams(args["algorithm"], args["dataset"], None) | {"text_margin": 0}
-    names = [name for name in typed if name != GRID_SEARCH and typed[name] != defaults.get(name)]
+    names = [name for name in without_point(typed) if name != GRID_SEARCH and typed[name] != defaults.get(name)]
     found = {name: _why_idle(name, catalogue, args, hparams) for name in [*names, *searched_grid(typed)]}
     return {name: reason for name, reason in found.items() if reason}
 
@@ -62,7 +62,7 @@ def idle_warnings(catalogue: Catalogue, jobs: list[Job], heading: str) -> list[W
         place, found, typed = (
             Place(args["dataset"], args["algorithm"]),
             idle_hparams(catalogue, args),
-            parse_hparams(args["hparams"]),
+            without_point(parse_hparams(args["hparams"])),
         )
         for name in {*typed, *found}:
             values[name, place].add(repr(typed.get(name)))

@@ -86,7 +86,10 @@ def _resident(key: str, pixels: NDArray, device: str) -> Tensor | None:
             _kept.clear()  # which frees the pictures of earlier runs
         if not placement.fits(pixels.nbytes, sum(each.nbytes for each in _on_device.values()), device):
             return None
-        _kept[key] = _on_device[key] = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
+        try:
+            _kept[key] = _on_device[key] = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError:  # another process has taken the room meanwhile
+            return None
         for start in range(0, len(pixels), CHUNK):
             _kept[key][start : start + CHUNK].copy_(torch.from_numpy(np.array(pixels[start : start + CHUNK])))
     return _on_device[key]

@@ -1,6 +1,8 @@
 """Keeping data on a GPU where it fits."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -26,3 +28,14 @@ def fits(n_bytes: int, held: int, device: str) -> bool:
 def sent(tensor: Tensor, device: str) -> Tensor:
     """Copied to the device without waiting for the work that is queued there."""
     return tensor if device == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"The GPU ran out of memory ({error!s:.200}). Data may take a quarter of it: set DBSHARP_DEVICE_GB=0 to "
+            "stream it instead. Otherwise lower batch_size or --jobs."
+        ) from error

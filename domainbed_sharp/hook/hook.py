@@ -55,7 +55,7 @@ class Hook:
         self._folder = folder
         matching_parameters(predictor_of(run.algorithm), run.settings.measure_params)
 
-    def checkpoint(self, step: int) -> list[Row]:
+    def checkpoint(self, step: int, is_last: bool = False) -> list[Row]:
         """Close the step's evaluation. Returns its rows of sharpness.jsonl."""
         state, rows = self.state, []
         current = _Checkpoint(step, state.evaluation)
@@ -73,7 +73,7 @@ class Hook:
             if better or state.best_ood is current or self.run.settings.measures:
                 current.weights = weights.copy_state(self.run.algorithm)
             # The readouts can be large. But a fork's script may stop early, and make any checkpoint the last.
-            may_be_last = step >= self.run.n_steps - 1 or self.run.execution.loop == "script"
+            may_be_last = is_last or step >= self.run.n_steps - 1 or self.run.execution.loop == "script"
             state.best, state.last = current if better else best, current if may_be_last else None
             rows = current.evaluation.rows(step)
             self._folder.append(self._folder.rows_file("sharpness"), rows)

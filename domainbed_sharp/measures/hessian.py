@@ -23,14 +23,20 @@ def _flat(tensors: tuple[Tensor, ...]) -> Tensor:
 
 
 def _products(model: nn.Module, params: list[nn.Parameter], batches: Batches) -> Iterator[Callable[[Tensor], Tensor]]:
-    """For each batch in turn, v ↦ its share of Hv."""
-    total = sum(len(y) for _, y in batches)
+    """For each batch in turn, v ↦ its share of Hv. A batch's graph is gone before the next is built."""
+    total, slopes = sum(len(y) for _, y in batches), list[Tensor]()
+
+    def product(v: Tensor) -> Tensor:
+        return _flat(
+            torch.autograd.grad(slopes, params, v.to(slopes[0]), retain_graph=True, materialize_grads=True)
+        ).to(v)
+
     for x, y in batches:
         loss = F.cross_entropy(model(x), y, reduction="sum") / total
-        slope = _flat(torch.autograd.grad(loss, params, create_graph=True, materialize_grads=True))
-        yield lambda v, slope=slope: _flat(  # type: ignore[misc]
-            torch.autograd.grad(slope, params, v.to(slope), retain_graph=True, materialize_grads=True)
-        ).to(v)
+        slopes.append(_flat(torch.autograd.grad(loss, params, create_graph=True, materialize_grads=True)))
+        del loss
+        yield product
+        slopes.clear()
 
 
 class HessianTrace(Measure):

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.measures.head import as_logits, logits_of
 from domainbed_sharp.records.quantities import Quantity
+from domainbed_sharp.state.devices import switched, without_tf32
 from domainbed_sharp.state.isolation import (
     evaluating,
     forked_generators,
@@ -70,6 +71,9 @@ def measuring(model: nn.Module) -> Iterator[None]:
         sdpa_kernel(SDPBackend.MATH),
         uncompiled(),
         without_autocast(),
+        without_tf32(),
+        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+        switched({"cudnn.enabled": False} if any(isinstance(each, nn.RNNBase) for each in model.modules()) else {}),
     ):
         yield
 

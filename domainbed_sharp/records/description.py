@@ -73,6 +73,14 @@ class Combination:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Of a run that its search did not keep."""
+
+    step: Index  # at which the draws were compared
+    keep: Count
+
+
+@dataclass(frozen=True)
 class Network:
     name: str | None = None  # with the tag of its pretraining
     configuration: dict[str, Any] | None = None  # of a network from a folder or the hub
@@ -101,6 +109,8 @@ class Description:
     data: DataPrint | None = None
     protocol: Protocol = DOMAINBEDS
     network: Network = Network()
+    paused_at: float | None = None  # the share of its steps after which it has waited for its search to be cut
+    cut: Cut | None = None
     untrained: bool = False
     idle: dict[str, str] = field(default_factory=dict)  # why each of these hyper-parameters had no effect
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of its code, part by part, and first weights

@@ -88,6 +88,15 @@ def _same(old: Any, new: Any) -> bool:
     return old == new or json.dumps(old) == json.dumps(new)
 
 
+def is_past(step: int, share: float, n_steps: int) -> bool:
+    """Whether that share of the steps is done by the end of this one.
+
+    >>> is_past(999, 0.2, 5001), is_past(1000, 0.2, 5001), is_past(6, 0.07, 100)
+    (False, True, True)
+    """
+    return step + 1 >= round(share * n_steps, 6)
+
+
 def seeds_of(args: Mapping[str, Any], execution: Execution) -> Seeds:
     if not execution.shared_start:
         return Seeds(*[args["seed"]] * 3)
@@ -128,6 +137,7 @@ class Job:
     fork_flags: tuple[str, ...] = ()
     save_minutes: float | None = None
     log: tuple[str, ...] = ()
+    pause_at: float | None = None  # it saves and returns at the first checkpoint from this share of its steps on
 
     @classmethod
     def asked(cls, given: dict[str, Any], ours: dict[str, Any], fork_flags: tuple[str, ...] = ()) -> "Job":

@@ -8,6 +8,7 @@ from typing import Any
 from domainbed_sharp.errors import UserError
 
 GRID_SEARCH = "grid_search"
+GRID_POINT = "grid_point"  # of a draw that a wider grid has added, in place of the one that its number gives
 
 
 def searched_grid(typed: Mapping[str, Any]) -> dict[str, list]:
@@ -33,4 +34,17 @@ def grid_point(grid: Mapping[str, list], draw: int) -> dict[str, Any]:
     for name, values in sorted(grid.items()):
         index, place = divmod(index, len(values))
         point[name] = values[place]
+    return point
+
+
+def without_point(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    """As they are for every draw of the search."""
+    return {name: value for name, value in hparams.items() if name != GRID_POINT}
+
+
+def point_of(typed: Mapping[str, Any], draw: int) -> dict[str, Any]:
+    grid = searched_grid(typed)
+    point = typed.get(GRID_POINT, grid_point(grid, draw))
+    if not isinstance(point, dict) or point.keys() != grid.keys():
+        raise UserError(f"{GRID_POINT} must hold one value for each list of {GRID_SEARCH}, not {point!r:.80}.")
     return point

@@ -1,7 +1,10 @@
 """Say which DomainBed checkout was found, and make tiny real runs to see whether it works.
 
-example:
+With --device it examines a GPU instead. That takes about five minutes, and needs no checkout, data or download.
+
+examples:
   dbsharp doctor
+  dbsharp doctor --device
 """
 
 import argparse
@@ -13,8 +16,13 @@ from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import Job
 
 
-def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    parser.parse_args(argv)
+def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    text = "check that it gives the right numbers, and recommend flags (default: cuda)"
+    parser.add_argument("--device", nargs="?", const="cuda", choices=("cuda", "cpu"), help=text)
+    if device := parser.parse_args(argv).device:
+        from domainbed_sharp.sweep.doctor.examination import examine
+
+        return examine(device)
     checkout = find_checkout()
     commit = checkout.git_state()["domainbed_commit"]
     print(f"DomainBed: {checkout.root} (from {checkout.found_by})\nCommit: {commit or 'unknown'}")
@@ -24,7 +32,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     catalogue = get_catalogue("domainbed")
 
     from domainbed_sharp.catalogues.catalogue import default_device
-    from domainbed_sharp.sweep.trial_run import what_fails
+    from domainbed_sharp.sweep.doctor.trial_run import what_fails
 
     versions = ", ".join(f"{name} {number}" for name, number in catalogue.provenance()["versions"].items())
     print(f"Imported {len(catalogue.bases)} algorithms and {len(catalogue.datasets)} datasets.")
@@ -39,3 +47,4 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         if failure:
             raise UserError(failure)
     print("ok: training, sharpness and bounds work on this checkout.")
+    return 0

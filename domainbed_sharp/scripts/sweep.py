@@ -23,6 +23,8 @@ VALUED: dict[str, tuple[Any, str]] = {
     "output_dir": (str, "the sweep's folder"),
     "command_launcher": (str, "local (default), dummy, multi_gpu, slurm, or one of your fork's"),
     "jobs": (flags.count, "runs at once: in all for local, on each GPU for multi_gpu"),
+    "keep": (flags.count, "cut the search: only so many of each target's and trial's best draws go on"),
+    "cut_at": (float, "the share of the steps after which --keep chooses (default: 0.2)"),
     "n_trials": (int, "repetitions of the whole search (default: 3)"),
     "n_hparams": (int, "hyper-parameter draws, the defaults first (default: 20)"),
     "n_hparams_from": (int, "the first draw (default: 0)"),
@@ -40,6 +42,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("action", choices=["launch", "status", "delete_incomplete"])
     parser.add_argument("--datasets", nargs="+", help="default: all of the engine's")
     parser.add_argument("--algorithms", nargs="+", help="default: all of the engine's")
+    parser.add_argument("--rerun", nargs="+", metavar="ALGORITHM", help="set its runs aside, and train them again")
     for name, (kind, text) in VALUED.items():
         parser.add_argument(f"--{name}", type=kind, help=text)
     flags.add_switch(parser, "single_test_envs", "hold out one environment at a time, and no pairs")
@@ -51,7 +54,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_hook(parser)
     values = flags.given(parser.parse_args(argv))
 
-    from domainbed_sharp.sweep import commands
+    from domainbed_sharp.sweep import commands, launching
     from domainbed_sharp.sweep.spec import read_spec
 
     action, confirmed, path = (
@@ -66,12 +69,12 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     values["hparams_text"] = values.pop("hparams", None)
     if values.pop("single_test_envs", False):
         values["test_envs"] = "single"
-    elif not path:
+    elif not path and "keep" not in values:
         values["test_envs"] = "pairs"
     if action == "status":
         return commands.status(spec, values, strict)
     if action == "launch":
-        return commands.launch(spec, values, confirmed, strict)
+        return launching.launch(spec, values, confirmed, strict)
     return commands.delete_incomplete(spec, values, confirmed)
 
 

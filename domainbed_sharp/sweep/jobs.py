@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -17,6 +17,7 @@ from domainbed_sharp.errors import UserError, unknown, warn
 from domainbed_sharp.records.job import Job, parse_hparams, seed_hash
 from domainbed_sharp.records.search import GRID_SEARCH, grid_size
 from domainbed_sharp.records.settings import HookSettings
+from domainbed_sharp.sweep import widening
 from domainbed_sharp.sweep.limits import check_count
 from domainbed_sharp.sweep.spec import HPARAM_TABLES, SCOPED, Spec
 from domainbed_sharp.train.trackers import tracker_problems
@@ -51,6 +52,17 @@ class Block:
             values |= {GRID_SEARCH: self.spec["search"]} if self.spec["search"] else {}
             yield json.dumps(values | parse_hparams(text), sort_keys=True) if values else text
 
+    def draws(self, earlier: Sequence[Mapping[str, Any]]) -> list[widening.Draw]:
+        """`earlier` are the train arguments of the jobs that were launched before."""
+        own = {
+            (args["hparams"], args.get("hparams_seed", 0))
+            for args in earlier
+            if (args.get("dataset"), args.get("algorithm")) == (self.dataset, self.algorithm)
+            if isinstance(args.get("hparams"), str) and GRID_SEARCH in args["hparams"]
+        }
+        typed, whole = {draw: parse_hparams(draw[0]) for draw in sorted(own)}, self.spec["whole_grid"]
+        return [draw for text in self.hparams() for draw in widening.draws(text, self.hparams_seeds, typed, whole)]
+
     def job(self, base: str, test_envs: list[int], hparams: str | None, hparams_seed: int, trial: int) -> Job:
         spec = self.spec
         given = {
@@ -82,7 +94,9 @@ def in_folder(job: Job, path: Path) -> Job:
     return replace(job, given=job.given | {"output_dir": str(path)})
 
 
-def expand(spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool) -> tuple[list[Job], list[str]]:
+def expand(
+    spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool, earlier: Sequence[Mapping[str, Any]] = ()
+) -> tuple[list[Job], list[str]]:
     """The jobs of a checked spec, or every mistake in it. `strict` makes an unknown hyper-parameter one."""
     datasets = list(dict.fromkeys(spec.get("datasets", catalogue.defaults()[0])))
     algorithms = list(dict.fromkeys(spec.get("algorithms", catalogue.defaults()[1])))
@@ -135,13 +149,14 @@ def expand(spec: Spec, catalogue: Catalogue, need_data: bool, strict: bool) -> t
         problems.append(message) if name in NEW else warn(message)
     if problems:
         return [], problems
+    draws = [block.draws(earlier) for block in blocks]
     jobs = [
-        _as_trained(block.job(base, *choice, trial), catalogue)
+        _as_trained(block.job(base, envs, *draw, trial), catalogue)
         for trial in range(max(block.n_trials for block in blocks))
-        for block in blocks
+        for block, own in zip(blocks, draws, strict=True)
         if trial < block.n_trials
         for base in [catalogue.recipe(block.algorithm).base]
-        for choice in product(block.test_envs, block.hparams(), block.hparams_seeds)
+        for envs, draw in product(block.test_envs, own)
     ]
     return list({job.args["output_dir"]: job for job in jobs}.values()), []
 
@@ -177,6 +192,7 @@ def _block(spec: Spec, catalogue: Catalogue, dataset: str, algorithm: str) -> Bl
         merged[table] = {name: value for name, value in merged[table].items() if name not in others}
     typed = parse_hparams(spec.get("hparams_text"))
     merged["search"] = {name: values for name, values in merged["search"].items() if name not in typed}
+    merged["whole_grid"] = bool(merged["search"]) and "n_hparams" not in merged
     merged.setdefault("n_hparams", grid_size(merged["search"]) if had_grid else 20)
 
     wanted = merged.get("test_envs", "single")

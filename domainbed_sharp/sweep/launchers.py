@@ -13,8 +13,10 @@ from domainbed_sharp.data.environments import n_cores
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.job import Job
 from domainbed_sharp.records.locks import Busy
+from domainbed_sharp.state.devices import check_driver
 from domainbed_sharp.sweep import pool
-from domainbed_sharp.train.runner import run_job
+from domainbed_sharp.sweep.cutting import Cell, is_complete
+from domainbed_sharp.train.runner import record_crash, run_job
 
 SMALL_RUNS_PER_GPU = 8  # at most, and no more than there are cores to feed them
 
@@ -40,12 +42,14 @@ def _per_gpu(jobs: list[Job], n_gpus: int) -> int:
 
 def local_slots(jobs: list[Job], n_jobs: int | None) -> list[pool.Slot]:
     """By default a run for each core, but one at a time with DomainBed's many loader processes."""
+    check_driver()
     if pool.visible_gpus():
         return pool.local_slots(n_jobs or _per_gpu(jobs, 1))
     return pool.local_slots(n_jobs or (n_cores() if jobs[0].execution.own_loaders else 1))
 
 
 def gpu_slots(jobs: list[Job], n_jobs: int | None) -> list[pool.Slot]:
+    check_driver()
     gpus = pool.visible_gpus()
     if not gpus:
         raise UserError("multi_gpu found no GPU. Check CUDA_VISIBLE_DEVICES, or use --command_launcher local.")
@@ -62,8 +66,16 @@ def run_in_pool(jobs: list[Job], slots: list[pool.Slot], launched: float | None 
     for index, _, error in pool.run_all(tasks, slots, "training", checkout and checkout.root, reuse):
         if error:
             failures += 1
+            record_crash(jobs[index], error)
             tqdm.write(f"failed: {jobs[index]} in {jobs[index].folder.path}\n  {error}", file=sys.stderr)
     return failures
+
+
+def run_with_cut(cells: list[Cell], slots: list[pool.Slot], launched: float) -> int:
+    first = [job for cell in cells for job in cell.before_the_cut()]
+    failures = run_in_pool(first, slots, launched) if first else 0
+    kept = [job for cell in cells for job in cell.decide() if not is_complete(job)]
+    return failures + (run_in_pool(kept, slots, launched) if kept else 0)
 
 
 def _attempt(job: Job, launched: float) -> None:

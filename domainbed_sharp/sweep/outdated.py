@@ -39,9 +39,7 @@ def changed_defaults(earlier: list[Existing], catalogue: Catalogue) -> Iterator[
 
 
 def older_inputs(earlier: list[Existing], catalogue: Catalogue) -> Iterator[WarningRecord]:
-    mend = (
-        "They are not trained again. If the edit changes what they compute, delete them, or use another --output_dir."
-    )
+    mend = "They are not trained again. If the edit changes what they compute, launch with --rerun ALGORITHM."
     provenance, today = catalogue.provenance(), dict[tuple, Fingerprints]()
     for run in (run for run in earlier if run.description.job and run.folder.is_trained()):
         then = run.description

@@ -1,5 +1,7 @@
 """What a launch says before it spends anything: its jobs, and how they differ from the runs that are there."""
 
+import json
+import os
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_sharp.catalogues.catalogue import Catalogue
+from domainbed_sharp.catalogues.checks import data_problems
 from domainbed_sharp.catalogues.idle import idle_warnings
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.records.job import Job, changes, flag_words, trained_args
+from domainbed_sharp.records.job import Job, changes, flag_words, parse_hparams, trained_args
+from domainbed_sharp.records.search import without_point
 from domainbed_sharp.records.warnings import Place, WarningRecord, listed, summed
 from domainbed_sharp.sweep.existing_runs import Existing, resolved_identity
 from domainbed_sharp.sweep.outdated import changed_defaults, older_inputs, other_tensors
@@ -33,10 +37,20 @@ def _draws(jobs: list[Job]) -> int:
 
 def job_lines(jobs: list[Job]) -> Iterator[str]:
     for place, own in _by_algorithm(jobs).items():
-        points, draws = len({job.given.get("hparams") for job in own}), _draws(own)
+        points, draws = len({repr(without_point(parse_hparams(job.given.get("hparams")))) for job in own}), _draws(own)
         grid = f" at each of {points} points of its grid" * (points > 1)
         counts = f"{len(own)} job{'s' * (len(own) > 1)}, {draws} draw{'s' * (draws > 1)}"
         yield f"  {place.dataset} {place.algorithm}: {counts}{grid}"
+
+
+def data_warnings(jobs: list[Job], catalogue: Catalogue) -> list[WarningRecord]:
+    """For a launcher that runs nothing, and so refuses nothing. Data that is not on this machine is not looked at."""
+    here = {job.given["dataset"]: job for job in jobs if os.path.exists(job.args["data_dir"] or "")}
+    return [
+        WarningRecord("data", each)
+        for job in here.values()
+        for each in data_problems(catalogue, job, job.args["output_dir"])
+    ]
 
 
 def launch_warnings(
@@ -89,6 +103,7 @@ def _other_runs(todo: list[Job], earlier: list[Existing], catalogue: Catalogue) 
         return {name: value for name, value in trained_args(args).items() if name not in _POSITION}
 
     def kinds(every: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        every = [args | {"hparams": json.dumps(without_point(parse_hparams(args["hparams"])))} for args in every]
         distinct = {repr(settings(args)): args for args in every}.values()
         return {resolved_identity(args | dict.fromkeys(_POSITION), catalogue): settings(args) for args in distinct}
 

@@ -8,14 +8,15 @@ import cloudpickle
 import torch
 
 from domainbed_sharp.records.fingerprints import digest
+from domainbed_sharp.state.devices import tf32_switches
 
 
 def process_state() -> str:
     """A fingerprint of torch's global switches, and of the variables of the checkout's modules and classes."""
     backends = torch.backends
     switches = [torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_anomaly_enabled(), torch.get_num_threads()]
-    switches += [torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision(), os.getcwd()]
-    switches += [backends.cudnn.enabled, backends.cudnn.allow_tf32]
+    switches += [torch.are_deterministic_algorithms_enabled(), os.getcwd(), backends.cudnn.enabled, *tf32_switches()]
+    switches.append(getattr(getattr(backends.mkldnn, "matmul", None), "fp32_precision", None))
     modules = [module for name, module in sorted(sys.modules.items()) if name.split(".")[0] == "domainbed"]
     classes = [c for m in modules for c in vars(m).values() if isinstance(c, type) and c.__module__ == m.__name__]
     variables = [

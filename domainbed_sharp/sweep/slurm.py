@@ -10,28 +10,58 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import submitit
 
 from domainbed_sharp.errors import Stopped, UserError
 from domainbed_sharp.records.job import Job
+from domainbed_sharp.records.manifest import Manifest
+from domainbed_sharp.state.devices import check_driver
 from domainbed_sharp.sweep import pool
+from domainbed_sharp.sweep.cutting import Cell
 from domainbed_sharp.sweep.launchers import run_in_pool
 from domainbed_sharp.sweep.state import Sweep
+from domainbed_sharp.train.runner import record_crash
 
 WARNING_SECONDS = 90  # before the time limit; Slurm may send the signal up to a minute earlier still
+
+
+class Kept(NamedTuple):
+    """The runs of these ranks in a cell, which are known only once all its draws have reached the cut."""
+
+    cell: Cell
+    ranks: range
+
+
+Work = list[Job] | Kept
+
+
+def _jobs_of(work: Work) -> list[Job]:
+    if isinstance(work, Kept):
+        return work.cell.decide()[work.ranks.start : work.ranks.stop]
+    return work
 
 
 class Task:
     """Some runs, one after the other. Once requeued, it skips those that are done and resumes the one that was not."""
 
-    def __call__(self, jobs: list[Job], checkout: str | None) -> None:
+    def __init__(self, needs_gpu: bool = False) -> None:
+        self._needs_gpu = needs_gpu
+
+    def __call__(self, work: Work, checkout: str | None) -> None:
+        jobs = _jobs_of(work)
         self._before = _achieved(jobs)
+        try:
+            check_driver(self._needs_gpu)
+        except UserError as error:
+            for job in jobs:
+                record_crash(job, str(error), even_if_begun=True)
+            raise
         if checkout:
             os.environ["DOMAINBED_PATH"] = checkout
         try:
-            failures = run_in_pool(jobs, pool.local_slots(1))
+            failures = run_in_pool(jobs, pool.local_slots(1)) if jobs else 0
         except Stopped as stop:
             # Now that the run is saved, submitit's own handler gets its signal, and asks `checkpoint`.
             # A task that Slurm is ending, as after scancel, is no longer running and must stay ended.
@@ -41,10 +71,11 @@ class Task:
         if failures:
             raise RuntimeError(f"{failures} runs failed. See `dbsharp sweep status`.")
 
-    def checkpoint(self, jobs: list[Job], checkout: str | None) -> submitit.helpers.DelayedSubmission | None:
+    def checkpoint(self, work: Work, checkout: str | None) -> submitit.helpers.DelayedSubmission | None:
         """Requeue, unless a whole time limit went by without progress: the next one would end the same way."""
+        jobs = _jobs_of(work)
         if _achieved(jobs) != getattr(self, "_before", None) or not _out_of_time():
-            return submitit.helpers.DelayedSubmission(Task(), jobs, checkout)
+            return submitit.helpers.DelayedSubmission(Task(self._needs_gpu), work, checkout)
         folder = next((job.folder for job in jobs if not job.folder.done.exists()), None)
         if folder and folder.description.exists():
             folder.describe(
@@ -93,8 +124,11 @@ def _outside_any_allocation() -> Iterator[None]:
         yield
 
 
-def submit(jobs: list[Job], sweep: Sweep, options: dict[str, Any], checkout: Any) -> int:
-    """Queue the jobs that no other launcher has queued meanwhile, and return how many those are."""
+def submit(jobs: list[Job], cells: list[Cell], sweep: Sweep, options: dict[str, Any], checkout: Any) -> int:
+    """Queue the jobs that no other launcher has queued meanwhile, and return how many those are.
+
+    The runs that `cells` keep get tasks of their own, which start when all the others have ended.
+    """
     limit, per_task = array_limit(), options.get("runs_per_task", 1)
     # Slurm and submitit both read % in a path as a pattern.
     logs = sweep.private.resolve() / "slurm"
@@ -108,20 +142,35 @@ def submit(jobs: list[Job], sweep: Sweep, options: dict[str, Any], checkout: Any
     executor.update_parameters(signal_delay_s=min(WARNING_SECONDS, 15 * given.get("time", 24 * 60)))
     executor.update_parameters(additional_parameters={"requeue": True})
     root = str(checkout.root) if checkout else None
-    with sweep.editing() as manifest:
-        states = sweep.states([job.folder for job in jobs])
-        jobs = [job for job, state in zip(jobs, states, strict=True) if not state.queued]
-        tasks = [jobs[start : start + per_task] for start in range(0, len(jobs), per_task)]
+    task = Task(bool(options.get("gpus")) or "gpu" in options.get("gres", ""))
+
+    def queue(tasks: list[tuple[list[str], Work]], manifest: Manifest, after: set[str]) -> None:
         for start in range(0, len(tasks), limit):
-            array = tasks[start : start + limit]
+            names, array = zip(*tasks[start : start + limit], strict=True)
+            executor.update_parameters(**({"dependency": ":".join(["afterany", *sorted(after)])} if after else {}))
             try:
                 with _outside_any_allocation():
-                    submitted = executor.map_array(Task(), array, [root] * len(array))
+                    submitted = executor.map_array(task, array, [root] * len(array))
             except submitit.core.utils.FailedJobError as error:
                 raise UserError(f"sbatch refused the jobs: {error}\nMend the spec's [slurm] table.") from None
-            for task, handle in zip(array, submitted, strict=True):
-                manifest.slurm |= {job.folder.path.name: handle.job_id for job in task}
+            for own, handle in zip(names, submitted, strict=True):
+                manifest.slurm |= dict.fromkeys(own, handle.job_id)
             if "max_running" in options:
                 # The cap holds within an array, so each waits for the one before.
-                executor.update_parameters(dependency=f"afterany:{submitted[0].job_id.split('_')[0]}")
-    return len(jobs)
+                after = {submitted[0].job_id.split("_")[0]}
+
+    with sweep.editing() as manifest:
+        queued = sweep.queued()
+        jobs = [job for job in jobs if job.folder.path.name not in queued]
+        parts = [jobs[start : start + per_task] for start in range(0, len(jobs), per_task)]
+        queue([([job.folder.path.name for job in part], part) for part in parts], manifest, set())
+        kept = {
+            f"{cell.name} from {rank}": Kept(cell, range(rank, min(rank + per_task, cell.keep)))
+            for cell in cells
+            for rank in range(0, min(cell.keep, len(cell.jobs)), per_task)
+        }
+        # A task that is queued already may start before the runs that are queued now have reached the cut.
+        kept = {name: work for name, work in kept.items() if jobs or name not in queued}
+        before = [*queued.values(), *(manifest.slurm[job.folder.path.name] for job in jobs)]
+        queue([([name], work) for name, work in kept.items()], manifest, {each.split("_")[0] for each in before})
+    return len(jobs) + sum(len(work.ranks) for work in kept.values())

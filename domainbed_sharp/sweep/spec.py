@@ -61,6 +61,9 @@ class _Top(_Scoped):
     output_dir: Text
     command_launcher: Text
     jobs: Count
+    rerun: _SomeNames
+    keep: Count
+    cut_at: Annotated[float, Meta(gt=0, lt=1, description="a share between 0 and 1")]
     save_minutes: Annotated[float, Meta(ge=0, description="a number from 0 up")]
     log: Annotated[list[Literal["tensorboard", "wandb"]], Meta(description='a list of "tensorboard" and "wandb"')]
     hook: _Table

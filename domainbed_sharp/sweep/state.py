@@ -16,7 +16,8 @@ from domainbed_sharp.records.manifest import Manifest, manifest_file, read_manif
 from domainbed_sharp.records.schema import NewerFormat
 
 # "unknown" is an unfinished folder of plain DomainBed's, which looks the same queued, running or crashed.
-STATES = ("waiting", "running", "done", "failed", "unknown", "interrupted", "resumable")
+STATES = ("waiting", "running", "done", "failed", "unknown", "interrupted", "resumable", "cut")
+OVER = ("done", "cut")
 STOPPED = ("failed", "interrupted", "resumable")
 
 
@@ -56,10 +57,14 @@ class Sweep:
         return [run for run in find_runs(self.root) if _looks_like_a_run(run)] if self.root.is_dir() else []
 
     def states(self, folders: list[RunFolder]) -> list[State]:
+        queued, live = self.queued(), _plain_runs_here()
+        return [_state(folder, folder.path.name in queued, live) for folder in folders]
+
+    def queued(self) -> dict[str, str]:
+        """Those of the manifest's Slurm tasks that are pending or running."""
         submitted = self.manifest().slurm
-        queue = _slurm_queue() if any(folder.path.name in submitted for folder in folders) else set()
-        live = _plain_runs_here()
-        return [_state(folder, submitted.get(folder.path.name) in queue, live) for folder in folders]
+        queue = _slurm_queue() if submitted else set()
+        return {name: task for name, task in submitted.items() if task in queue}
 
     def move_aside(self, folder: RunFolder) -> None:
         aside = self.private / "aside"
@@ -92,6 +97,8 @@ def _state(folder: RunFolder, queued: bool, plain_live: set[str]) -> State:
         return State("done", description.error, description=description)
     if queued:
         return State("waiting", queued=True, description=description)
+    if description.cut:
+        return State("cut", description=description)
     if description.job and description.error:
         return State("failed", description.error, description=description)
     if description.job and folder.state.exists():

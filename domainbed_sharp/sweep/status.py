@@ -10,12 +10,14 @@ from tqdm import tqdm
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.sweep.state import STATES, State
+from domainbed_sharp.sweep.state import OVER, STATES, State
 
 
 def summary(states: list[State]) -> str:
     counts = Counter(state.name for state in states)
-    shown = [f"{counts[name]} {name}" for name in STATES if counts[name] or name not in ("unknown", "interrupted")]
+    shown = [
+        f"{counts[name]} {name}" for name in STATES if counts[name] or name not in ("unknown", "interrupted", "cut")
+    ]
     return f"{len(states)} jobs: {', '.join(shown)}."
 
 
@@ -34,13 +36,13 @@ def status_lines(titles: dict[RunFolder, str], states: list[State]) -> Iterator[
     for (folder, title), state in zip(titles.items(), states, strict=True):
         if state.name != "done" or state.error:
             yield f"{state.name:7} {folder.path.name}  {title}{'  (queued in Slurm)' * state.queued}".rstrip()
-        if state.progress and state.name != "done" and (kept := _steps_kept(folder, state)):
+        if state.progress and state.name not in OVER and (kept := _steps_kept(folder, state)):
             verb, left = "At" if state.name == "running" else "Saved at", _interval(_own_seconds(folder, state))
             yield f"        {verb} step {kept} of {state.progress.steps}, with about {left} left."
         if state.error:
             yield f"        {state.error}".replace("\n", "\n        ")
     yield summary(states)
-    if any(state.name != "done" for state in states):
+    if any(state.name not in OVER for state in states):
         yield _time_left(titles, states)
 
 
@@ -72,7 +74,7 @@ def _time_left(titles: dict[RunFolder, str], states: list[State]) -> str:
     left = [
         _own_seconds(folder, state) if state.progress else typical.get(kind, typical.get(kind[:1], typical[()]))
         for folder, kind, state in jobs
-        if state.name != "done"
+        if state.name not in OVER
     ]
     running = sum(state.name == "running" for state in states)
     wall = max(sum(left) / max(1, running), *left)

@@ -6,10 +6,9 @@ import json
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TextIO
@@ -21,19 +20,25 @@ from domainbed_sharp.algorithms.composite import Composite
 from domainbed_sharp.catalogues.protocols import domains_per_step
 from domainbed_sharp.data.splits import Batch
 from domainbed_sharp.errors import Stopped
-from domainbed_sharp.records.job import SAVE_MINUTES, TRAIN_DEFAULTS
-from domainbed_sharp.state.isolation import seed_everything
+from domainbed_sharp.measures.readout import DIVERGED
+from domainbed_sharp.records.job import SAVE_MINUTES, TRAIN_DEFAULTS, is_past
+from domainbed_sharp.state.isolation import Generators, seed_everything
 from domainbed_sharp.state.weights import write_model_file
 from domainbed_sharp.train.attempt import Attempt
 from domainbed_sharp.train.saved_state import SavedState
-from domainbed_sharp.train.signals import deferred_stop
+from domainbed_sharp.train.signals import StopRequest, deferred_stop
 
 
 @dataclass
 class _Position:
     done: int = 0  # steps
     evaluating: bool = False  # whether the last of them still lacks its record
+    diverged: bool = False  # for good, so that further steps would change nothing
     logged: dict[str, list] = field(default_factory=dict)  # since the last record
+
+
+class _BrokenOff(BaseException):
+    pass
 
 
 class NativeLoop:
@@ -52,7 +57,8 @@ class NativeLoop:
                 print(f"Resuming after {self._position.done} of {self._run.n_steps} steps.", file=sys.stderr)
             self._state.check()
             attempt.begin(self._position.done - self._position.evaluating)
-            self._train()
+            if not self._train():
+                return
             self._write_model(self._folder.model.name)
             attempt.finish()
         self._folder.mark_done()
@@ -80,21 +86,27 @@ class NativeLoop:
         ]
         return (list(chain(*batches)) for batches in zip(*streams, strict=True))
 
-    def _train(self) -> None:
-        """One small piece of work at a time, a step or a split's evaluation, with a chance to stop after each."""
-        position, n_steps, minutes = self._position, self._run.n_steps, self._attempt.job.save_minutes
-        interval = 60 * (SAVE_MINUTES if minutes is None else minutes)
+    def _train(self) -> bool:
+        """One small piece of work at a time, with a chance to stop after each. Returns False where it pauses."""
+        position, n_steps, job = self._position, self._run.n_steps, self._attempt.job
+        interval = 60 * (SAVE_MINUTES if job.save_minutes is None else job.save_minutes)
         labelled, unlabelled = self._batches("in"), self._batches("uda")
         last_save = time.monotonic()
         with deferred_stop() as stop:
-            while position.done < n_steps or position.evaluating:
+            while (position.done < n_steps and not position.diverged) or position.evaluating:
                 if not position.evaluating:
                     self._step(labelled, unlabelled)
-                elif not self._evaluate_a_split():
+                elif not self._evaluate_a_split(stop):
                     self._record()
+                    over = position.done == n_steps or position.diverged
+                    pausing = (
+                        not over and job.pause_at is not None and is_past(position.done - 1, job.pause_at, n_steps)
+                    )
                     # Also at the end, so that a kill while measuring costs no training.
-                    if time.monotonic() - last_save >= interval or position.done == n_steps:
-                        self._state.save(position)
+                    if time.monotonic() - last_save >= interval or over or pausing:
+                        if self._state.save(position) and pausing:
+                            self._folder.describe(paused_at=job.pause_at)
+                            return False
                         last_save = time.monotonic()
                     elif position.done == 1:
                         self._state.check()
@@ -102,6 +114,7 @@ class NativeLoop:
                     saved = self._state.save(position)
                     outcome = f"{position.done} of {n_steps} steps are saved" if saved else "It could not be saved"
                     raise Stopped(stop.number, outcome)
+        return True
 
     def _step(self, labelled: Iterator[list[Batch]], unlabelled: Iterator[list[Batch]]) -> None:
         run, position, started = self._run, self._position, time.perf_counter()
@@ -115,16 +128,38 @@ class NativeLoop:
         position.evaluating = step % self._attempt.clock.checkpoint_freq == 0 or position.done == run.n_steps
         self._attempt.display.step(position.done, values)
 
-    def _evaluate_a_split(self) -> bool:
-        """Whether there was one left."""
+    def _evaluate_a_split(self, stop: StopRequest) -> bool:
+        """Whether there was one left. A stop breaks it off between two batches, and it leaves no trace."""
         run, catalogue, state = self._run, self._attempt.catalogue, self._attempt.hook.state
-        key = next((key for key in run.splits if key not in state.evaluation.accuracies), None)
-        if key:
-            seed = catalogue.evaluation_seed(torch.initial_seed(), state.n_checkpoints)
+        if not (key := next((key for key in run.splits if key not in state.evaluation.accuracies), None)):
+            return False
+
+        def until_a_stop(batches: Iterable[Batch]) -> Iterator[Batch]:
+            for batch in batches:
+                yield batch
+                if stop.number:
+                    raise _BrokenOff
+
+        seed, generators = catalogue.evaluation_seed(torch.initial_seed(), state.n_checkpoints), Generators()
+        try:
             state.evaluation.pass_over(
-                key, self._position.done - 1, seed, partial(catalogue.accuracy, device=run.device)
+                key,
+                self._position.done - 1,
+                seed,
+                lambda model, each: catalogue.accuracy(model, until_a_stop(each), run.device),
             )
-        return key is not None
+        except _BrokenOff:
+            del state.evaluation.readouts[key]
+            generators.restore()
+        return True
+
+    def _has_diverged(self) -> bool:
+        """Its weights, and not only its outputs: an average may outlast its base, and an overflow may pass."""
+        algorithm, readouts = self._run.algorithm, self._attempt.hook.state.evaluation.readouts.values()
+        if not all(readout.reason == DIVERGED for readout in readouts):
+            return False
+        base = algorithm.base if isinstance(algorithm, Composite) else algorithm
+        return any(weight.isnan().any() for weight in base.parameters())
 
     def _record(self) -> None:
         attempt, run, position, step = self._attempt, self._run, self._position, self._position.done - 1
@@ -133,7 +168,8 @@ class NativeLoop:
         record |= {name: float(np.mean(values)) for name, values in position.logged.items()}
         record |= attempt.hook.state.evaluation.record()
         record["mem_gb"] = torch.cuda.max_memory_allocated() / 2**30
-        sharpness = attempt.hook.checkpoint(step)
+        position.diverged = self._has_diverged()
+        sharpness = attempt.hook.checkpoint(step, is_last=position.diverged)
         with self._folder.results.open("a") as file:
             file.write(json.dumps({**record, "args": run.args, "hparams": run.hparams}, sort_keys=True) + "\n")
         position.evaluating, position.logged = False, {}

@@ -17,13 +17,17 @@ from domainbed_sharp import __version__
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.checks import data_problems, job_problems, quoted_switches, unknown_hparams
 from domainbed_sharp.catalogues.idle import idle_warnings
+from domainbed_sharp.data.placement import explaining_memory
 from domainbed_sharp.errors import RunFailed, UserError, describe, refuse, warn
 from domainbed_sharp.networks.python_modules import trusting_code
 from domainbed_sharp.records import warnings
 from domainbed_sharp.records.description import Description, Stage
+from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import Job, changes, parse_hparams, trained_args
+from domainbed_sharp.records.locks import Busy
 from domainbed_sharp.results.reading.runs import warnings_of
+from domainbed_sharp.state.devices import check_driver
 from domainbed_sharp.train.attempt import Attempt
 from domainbed_sharp.train.native import NativeLoop
 from domainbed_sharp.train.script import ScriptLoop
@@ -93,6 +97,8 @@ def run_job(job: Job, launched: float | None = None) -> bool:
         before = folder.read_description()
         if before.error and launched and before.started > launched:
             raise RunFailed(before.error)
+        if job.pause_at and _is_paused(job, before):
+            return False
         job = replace(job, execution=job.execution.following(before.executed if before.job else None))
         match left := what_is_left(job, before):
             case Left.NOTHING:
@@ -115,12 +121,33 @@ def run_job(job: Job, launched: float | None = None) -> bool:
     return True
 
 
+def _is_paused(job: Job, before: Description) -> bool:
+    """Whether a requeued task, or another launcher, has taken the run to its pause already."""
+    return before.paused_at == job.pause_at and job.folder.state.exists()
+
+
 def _differences(before: Description, job: Job) -> list[str]:
     if before.job is None:
         return []
     found = changes(trained_args(before.job), trained_args(job.args))
     found += changes({"the fork's flags": before.fork_flags}, {"the fork's flags": job.fork_flags})
     return found + [f"it was trained {flag}" for flag in before.executed.differences(job.execution)]
+
+
+def _named(job: Job, execution: Execution) -> dict[str, Any]:
+    """The fields of run.json that say whose folder it is."""
+    fields = {"engine": execution.engine, "fast": execution.fast, "execution": execution, "started": time.time()}
+    return fields | {"job": job.args, "fork_flags": job.fork_flags}
+
+
+def record_crash(job: Job, error: str, even_if_begun: bool = False) -> None:
+    """Of a job that failed before it could say so itself, and would otherwise seem to be waiting."""
+    folder = job.folder
+    with suppress(Busy, OSError), folder.claim():
+        if folder.was_claimed():
+            folder.advance(Stage.TRAINING, error, **_named(job, job.execution.settled()))
+        elif even_if_begun and not folder.done.exists() and folder.read_description().job:
+            folder.describe(error=error)
 
 
 def _train(job: Job, resuming: bool) -> str | None:
@@ -133,23 +160,19 @@ def _train(job: Job, resuming: bool) -> str | None:
             f"Add --loop native to resume it, or delete {folder.state}."
         )
     if resuming:
-        folder.advance(Stage.TRAINING, started=time.time())
+        folder.advance(Stage.TRAINING, started=time.time(), cut=None)
     else:
         folder.clear_attempt()
         folder.advance(
             Stage.TRAINING,
-            engine=job.execution.engine,
-            fast=job.execution.fast,
-            execution=attempt.execution,
-            started=time.time(),
-            job=job.args,
-            fork_flags=job.fork_flags,
+            **_named(job, attempt.execution),
             hook=job.settings,
             search=catalogue.search(job.args["algorithm"], job.args["dataset"], parse_hparams(job.args["hparams"])),
             **catalogue.provenance(),
         )
     try:
-        with attempt, _keeping_python_warnings(catalogue.checkout), _explaining_batches_of_one():
+        with attempt, _keeping_python_warnings(catalogue.checkout), _explaining_batches_of_one(), explaining_memory():
+            check_driver()
             (NativeLoop if attempt.execution.loop == "native" else ScriptLoop)(attempt).run()
     except Exception as error:
         with suppress(OSError):  # on a full disk the first error is the one to tell

@@ -91,4 +91,6 @@ def _wandb(job: Job, hparams: Row, tracker_id: str | None) -> Iterator[Send]:
     with wandb.init(
         id=tracker_id, resume="allow", dir=job.folder.path, name=str(job)[:128], config=config, settings=settings
     ) as run:
-        yield lambda step, values: run.log(values, step=step)
+        # Not W&B's own step: it holds back the last row, and drops those that a resumed run logs again.
+        run.define_metric("*", step_metric="step")
+        yield lambda step, values: run.log(values | {"step": step})

@@ -60,8 +60,8 @@ def _build_one(saved: dict[str, Any], folder: Path, shared: dict[tuple, Networks
     check_trusted(ours.get("backbone"))
     frozen = next((stored_fingerprint(value) for name, value in state.items() if name.endswith("base_print")), None)
     if (key := (Plan.of(ours), frozen)) not in shared:
-        # In the sweep's folder, which is one further up while an ensemble is being made.
-        bases = (base_file(sweep, frozen) for sweep in folder.resolve().parents[:2]) if frozen else ()
+        # In the sweep's folder, which is further up for a run that was set aside, or while an ensemble is being made.
+        bases = (base_file(sweep, frozen) for sweep in folder.resolve().parents[:3]) if frozen else ()
         base = next((path for path in bases if path.is_file()), None)
         shared[key] = Networks(ours, pretrained=bool(frozen and not base), base=base)
     networks = shared[key]

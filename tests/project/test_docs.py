@@ -8,7 +8,7 @@ from support import ROOT, blocks, command_lines, python, rows, saved_weights, sl
 
 from domainbed_sharp import bounds, load_results, open_run
 from domainbed_sharp.scripts.main import COMMANDS, run
-from domainbed_sharp.sweep import commands
+from domainbed_sharp.sweep import planning
 from domainbed_sharp.sweep.spec import read_spec
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,7 +54,7 @@ def test_python_examples(capsys):
 
 def test_the_example_spec(host, tmp_path):
     (tmp_path / "my.toml").write_text(blocks(ROOT / "docs/sweeps.md", "toml")[0])
-    _, jobs = commands.plan(read_spec(tmp_path / "my.toml"), {"output_dir": str(tmp_path)}, need_data=False)
+    _, jobs = planning.plan(read_spec(tmp_path / "my.toml"), {"output_dir": str(tmp_path)}, need_data=False)
     assert len(jobs) == 2 * 4 * 3 * (20 + 2 + 20)
 
 

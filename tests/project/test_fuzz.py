@@ -10,7 +10,7 @@ from support import bound_row, level, write_run
 from domainbed_sharp import UserError
 from domainbed_sharp.algorithms.recipe import Recipe
 from domainbed_sharp.scripts.main import run
-from domainbed_sharp.sweep import commands, spec
+from domainbed_sharp.sweep import planning, spec
 
 bounded = settings(
     max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -54,7 +54,7 @@ names = st.sampled_from([*spec.TOP, *spec.HOOK, "lr", "backbone", "sam_rho", "SA
 def test_spec_values(tmp_path, changes):
     sound = {"datasets": ["RotatedMNIST5k"], "algorithms": ["SAM"], "n_hparams": 1, "n_trials": 1}
     with suppress(UserError):
-        assert commands.plan(sound | changes, {"engine": "standalone", "output_dir": str(tmp_path)}, False)[1]
+        assert planning.plan(sound | changes, {"engine": "standalone", "output_dir": str(tmp_path)}, False)[1]
 
 
 @bounded

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, TINY, few_photographs, level, made_up_camelyon, slow, write_run
 
 from domainbed_sharp import load_results
-from domainbed_sharp.sweep import commands
+from domainbed_sharp.sweep import planning
 from domainbed_sharp.sweep.spec import read_spec
 
 INTERVAL = r"[−+][\d.]+ \[.*?\]"
@@ -58,7 +58,7 @@ def analysis(monkeypatch, capsys):
     }.items(),
 )
 def test_shipped_specs(host, tmp_path, name, count):
-    _, jobs = commands.plan(read_spec(ROOT / f"sweeps/{name}.toml"), {"output_dir": str(tmp_path)}, need_data=False)
+    _, jobs = planning.plan(read_spec(ROOT / f"sweeps/{name}.toml"), {"output_dir": str(tmp_path)}, need_data=False)
     assert len(jobs) == count
 
 

@@ -10,7 +10,7 @@ from support import accuracies, python, rows
 
 from domainbed_sharp import load_results
 from domainbed_sharp.catalogues.domainbed.host import import_host
-from domainbed_sharp.sweep import commands, pool
+from domainbed_sharp.sweep import planning, pool
 from domainbed_sharp.sweep.spec import read_spec
 
 SPEC = """
@@ -167,7 +167,7 @@ def test_jobs_are_domainbeds_own(checkout, host, tmp_path):
     ]
     flags = {"datasets": ["PACS"], "algorithms": ["ERM", "IRM"], "n_trials": 2, "n_hparams": 2, "steps": 7}
     flags |= {"data_dir": "d", "output_dir": "out", "test_envs": "pairs", "hparams_text": '{"lr":1}'}
-    _, jobs = commands.plan({}, flags, need_data=False)
+    _, jobs = planning.plan({}, flags, need_data=False)
     assert [job.given for job in jobs] == [args | {"skip_model_save": False} for args in expected]
 
 

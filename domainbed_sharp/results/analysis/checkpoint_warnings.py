@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import pandas as pd
 
 from domainbed_sharp.records.warnings import Place, WarningRecord
-from domainbed_sharp.results.analysis.selection import searched, single
+from domainbed_sharp.results.analysis.selection import ends, searched, single
 
 
 def selection_warnings(
@@ -57,7 +57,7 @@ def before_averaging(chosen: pd.DataFrame, rule: str) -> Iterator[WarningRecord]
 
 
 def _unequal_draws(frame: pd.DataFrame) -> Iterator[WarningRecord]:
-    runs = single(searched(frame[frame["last"]]))
+    runs = single(searched(ends(frame)))
     for dataset, own in runs[~runs["algorithm"].str.contains(r"[\[ ]seed=")].groupby("dataset", sort=False):
         draws = own.groupby("algorithm", sort=False)["hparams_seed"].nunique()
         if draws.nunique() > 1:

@@ -36,6 +36,12 @@ def one_per_run(frame: pd.DataFrame, step: str) -> pd.DataFrame:
     return runs.copy().assign(flag=np.select([diverged, shares >= COLLAPSED], ["diverged", "collapsed"], ""))
 
 
+def survivor_warnings(frame: pd.DataFrame) -> list[WarningRecord]:
+    cause = "The search was cut, so the runs that reached their last step were selected by their validation score."
+    cut = frame[frame["cut"]] if "cut" in frame else frame.iloc[:0]
+    return about_checkpoints("survivors", cause, "That narrows their range, and can hide or make a correlation.", cut)
+
+
 def correlate(frame: pd.DataFrame, metrics: Sequence[str], *, step: str = "last") -> pd.DataFrame:
     """Kendall's τ of each metric with target accuracy, and with source validation accuracy held fixed.
 
@@ -43,7 +49,7 @@ def correlate(frame: pd.DataFrame, metrics: Sequence[str], *, step: str = "last"
     the mean over test environments with the algorithms pooled, and "granulated" for grids.
     """
     runs = one_per_run(frame, step)
-    return with_warnings(correlations(runs, metrics), flag_warnings(runs), frame)
+    return with_warnings(correlations(runs, metrics), [*flag_warnings(runs), *survivor_warnings(frame)], frame)
 
 
 def flag_warnings(runs: pd.DataFrame) -> list[WarningRecord]:

@@ -21,7 +21,7 @@ from domainbed_sharp.results.grouping import labels
 from domainbed_sharp.results.grouping.comparability import differences, of_quantity
 from domainbed_sharp.results.grouping.labels import LabelledRow
 from domainbed_sharp.results.grouping.rows import rows_of
-from domainbed_sharp.results.grouping.warnings import row_warnings, uneven_lengths
+from domainbed_sharp.results.grouping.warnings import cut_searches, row_warnings, uneven_lengths
 from domainbed_sharp.results.reading.domainbed_names import CLASSES
 from domainbed_sharp.results.reading.gathering import gather
 from domainbed_sharp.results.reading.measured import TARGET_SHARE, versions_apart
@@ -220,7 +220,7 @@ def read_results(
     targets = {dataset: sorted(own) for dataset, own in envs.items()}
     environments = {(row := each.row).dataset: [row.environments[env] for env in targets[row.dataset]] for each in rows}
     n_records = sum(len(run.steps) for _, run in placed)
-    remarks = [*(WarningRecord("done", note) for note in notes), *uneven_lengths(rows)]
+    remarks = [*(WarningRecord("done", note) for note in notes), *uneven_lengths(rows), *cut_searches(rows)]
     return Results(frame, bounds, environments, targets, measures, n_records, summed(warnings), remarks, rows, declared)
 
 
@@ -268,7 +268,9 @@ def _frame(placed: list[tuple[LabelledRow, RunData]], with_hparams: bool) -> pd.
     own = _objects(texts[id(run.measured.quantities)] for run in runs)
     columns["quantities"] = pd.Series(own.repeat(lengths), dtype=object)  # so that the rows share each text
     columns["step"] = np.concatenate([run.steps.repeat(len(run.slot.test_envs)) for run in runs])
-    columns["last"] = columns["step"] == np.repeat([run.steps[-1] for run in runs], lengths)
+    final = columns["step"] == np.repeat([run.steps[-1] for run in runs], lengths)
+    cut = np.repeat([run.cut is not None for run in runs], lengths)
+    columns["last"], columns["cut"] = final & ~cut, final & cut
     columns["test_env"] = np.concatenate([np.tile(run.slot.test_envs, len(run.steps)) for run in runs])
     by_run = (np.tile(_objects(e.row.environments[env] for env in r.slot.test_envs), len(r.steps)) for e, r in placed)
     columns["test_env_name"] = np.concatenate(list(by_run))

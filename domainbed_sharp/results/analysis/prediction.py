@@ -6,7 +6,7 @@ import pandas as pd
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.warnings import WarningRecord
-from domainbed_sharp.results.analysis.correlation import correlations, flag_warnings, one_per_run
+from domainbed_sharp.results.analysis.correlation import correlations, flag_warnings, one_per_run, survivor_warnings
 from domainbed_sharp.results.analysis.declarations import unlike_values
 from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.selection import SELECTED
@@ -35,7 +35,9 @@ def predict(results: Results, wanted: list[str] | None, step: str) -> Prediction
         mixed = [name for name in bounds["bound"].unique() if unlike_values(own, name)]
         bounds = bounds[~(bounds["bound"].isin(mixed) & bounds["run"].isin(own["run"]))] if mixed else bounds
     coverage = bound_coverage(sound, bounds)
-    return Prediction(correlations(runs, ranked), coverage, flag_warnings(runs), step)
+    return Prediction(
+        correlations(runs, ranked), coverage, [*flag_warnings(runs), *survivor_warnings(results.checkpoints)], step
+    )
 
 
 def bound_coverage(runs: pd.DataFrame, bounds: pd.DataFrame) -> pd.DataFrame:

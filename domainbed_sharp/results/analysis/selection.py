@@ -25,6 +25,11 @@ def single(frame: pd.DataFrame) -> pd.DataFrame:
     return frame if reported.all() else frame[reported]
 
 
+def ends(frame: pd.DataFrame) -> pd.DataFrame:
+    """A row for each run and target, also of a run that was cut before its last step."""
+    return frame[frame["last"] | frame.get("cut", False)]
+
+
 def trained(frame: pd.DataFrame) -> pd.DataFrame:
     """Without the ensembles and soups, which are no draws, and no samples apart from their members."""
     return frame[frame["members"] == 0] if "members" in frame and frame["members"].any() else frame

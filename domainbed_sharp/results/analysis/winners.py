@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.results.analysis.selection import RULES, select, single, trained
+from domainbed_sharp.results.analysis.selection import RULES, ends, select, single, trained
 
 EDGE = 0.1  # of the range, at each end
 PREFIX = "hparam_"
@@ -14,7 +14,7 @@ PREFIX = "hparam_"
 
 def varied_hparams(frame: pd.DataFrame, by: str) -> list[str]:
     """Those that differ among the runs of one `by`."""
-    runs = trained(frame[frame["last"]])
+    runs = trained(ends(frame))
     counts = runs.groupby(["dataset", by])[[name for name in runs if name.startswith(PREFIX)]].nunique().max()
     return [name.removeprefix(PREFIX) for name, count in counts.items() if count > 1]
 
@@ -42,7 +42,7 @@ def winners(frame: pd.DataFrame, rule: str) -> list[dict[str, Any]]:
     runs = runs.assign(
         algorithm=runs["family"].where(one_draw & (rule in ("iid", "ood", "oracle", "flat")), runs["algorithm"])
     )
-    chosen, tried = select(runs, rule), single(runs[runs["last"]])
+    chosen, tried = select(runs, rule), single(ends(runs))
     if chosen.empty:
         raise UserError(f"`{rule}` chooses nothing here: it needs {RULES[rule].needs}.")
     records = []

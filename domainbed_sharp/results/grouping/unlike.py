@@ -7,7 +7,7 @@ from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.grouping.comparability import Facts, differences, of_data, of_quantity, of_settings, stated
 from domainbed_sharp.results.grouping.labels import LabelledRow
 
-RETRAIN = "If the edit changes what they compute, train the older runs again."
+RETRAIN = "If the edit changes what they compute, train them again with `sweep launch --rerun ALGORITHM`."
 
 
 def unlike_runs(rows: list[LabelledRow]) -> Iterator[WarningRecord]:

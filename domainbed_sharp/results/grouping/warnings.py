@@ -52,7 +52,7 @@ def _absence(run: Absent) -> WarningRecord:
 def _own(each: LabelledRow, run: RunData) -> Iterator[WarningRecord]:
     yield from run.description.warnings
     yield from run.warnings
-    if not run.finished:
+    if not (run.finished or run.cut):
         yield WarningRecord("unfinished", "Unfinished runs are counted, up to their last record.", RELAUNCH)
     elif run.description.error:
         cause = f"Measuring failed, so some values are missing: {run.description.error[:200].rstrip('.')}."
@@ -90,7 +90,22 @@ def _holes(each: LabelledRow, explained: set[tuple]) -> Iterator[WarningRecord]:
 def uneven_lengths(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
     """Notes, and no warnings, since stopping early is a fork's own choice."""
     for each in rows:
-        ends = {int(run.steps[-1]) + 1 for run in each.row.runs if run.finished}
+        ends = {int(run.steps[-1]) + 1 for run in each.row.runs if run.finished and not run.diverged[-1]}
         if len(ends) > 1 and not each.row.runs[0].description.combined:
             cause = f"On {each.row.dataset}, the runs of {each.label} took from {min(ends)} to {max(ends)} steps."
             yield WarningRecord("lengths", cause, cells=each.cells())
+
+
+def cut_searches(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
+    """Notes, which every caption repeats, since the protocol is then not DomainBed's."""
+    alike: dict[tuple, list[LabelledRow]] = defaultdict(list)
+    for each in rows:
+        for cut in sorted({(run.cut.keep, run.cut.step) for run in each.row.runs if run.cut}):
+            alike[(each.row.dataset, *cut)].append(each)
+    for (dataset, keep, step), own in alike.items():
+        labels = listed((each.label for each in own), most=20)
+        cause = (
+            f"Unlike in DomainBed's protocol, the search of {labels} on {dataset} was cut: "
+            f"of each target's and trial's draws, the {keep} with the best validation score at step {step} went on."
+        )
+        yield WarningRecord("cut", cause, cells=tuple(cell for each in own for cell in each.cells()))

@@ -36,8 +36,8 @@ def gather(
         if not any(run.finished or run.description.job for run in runs) and any(map(_reached_its_end, runs)):
             runs = [replace(run, finished=_reached_its_end(run)) for run in runs]
             notes.append(f"No run in {directory} has a `done` file, so those that reached their last step count.")
-        whole.runs += [run for run in runs if run.finished or include_unfinished]
-        whole.absent += [_unfinished(run) for run in runs if not (run.finished or include_unfinished)]
+        whole.runs += [run for run in runs if run.finished or run.cut or include_unfinished]
+        whole.absent += [_unfinished(run) for run in runs if not (run.finished or run.cut or include_unfinished)]
         for reading in readings:
             whole.absent += reading.absent
             whole.warnings += reading.warnings

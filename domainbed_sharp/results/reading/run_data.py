@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from domainbed_sharp.errors import UserError
-from domainbed_sharp.records.description import Description
+from domainbed_sharp.records.description import Cut, Description
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.job import parse_hparams
 from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.records.schema import Index, fitting
+from domainbed_sharp.records.search import without_point
 from domainbed_sharp.records.warnings import WarningRecord
 
 T = TypeVar("T")
@@ -91,6 +92,10 @@ class RunData:
     diverged: NDArray  # for each step
     warnings: tuple[WarningRecord, ...]  # on this run alone, apart from those in its description
 
+    @property
+    def cut(self) -> Cut | None:
+        return None if self.finished else self.description.cut
+
 
 @dataclass(frozen=True)
 class Absent:
@@ -106,7 +111,7 @@ class Absent:
 def typed_hparams(args: Row) -> Row:
     given = args.get("hparams")
     try:
-        return given if isinstance(given, dict) else parse_hparams(given)
+        return without_point(given if isinstance(given, dict) else parse_hparams(given))
     except (UserError, TypeError):
         return {"text": given}
 

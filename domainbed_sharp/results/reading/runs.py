@@ -17,6 +17,7 @@ from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import PLACE_ARGS, TRAIN_DEFAULTS
 from domainbed_sharp.records.protocol import DOMAINBEDS
 from domainbed_sharp.records.schema import FORMAT, NewerFormat
+from domainbed_sharp.records.search import without_point
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.reading.domainbed_names import ENVIRONMENTS
 from domainbed_sharp.results.reading.measured import NOTHING, read_measured
@@ -181,7 +182,7 @@ def _run(
         seed=args["seed"],
         args={name: value for name, value in args.items() if name not in _NOT_SETTINGS},
         typed=typed,
-        hparams=typed | (first if isinstance(first, dict) else {}),
+        hparams=typed | (without_point(first) if isinstance(first, dict) else {}),
         description=replace(description, quantities={}, inputs=shared(description.inputs)),
         environments=tuple(names if len(names) == n_envs else map(str, range(n_envs))),
         finished=finished,

@@ -8,7 +8,7 @@ import pandas as pd
 from domainbed_sharp.records.quantities import CLEAN
 from domainbed_sharp.records.warnings import Place, WarningRecord
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.analysis.selection import searched, single
+from domainbed_sharp.results.analysis.selection import ends, searched, single
 from domainbed_sharp.results.grouping.labels import AVERAGE
 from domainbed_sharp.results.tables.backbones import backbone_sentences
 from domainbed_sharp.results.tables.captions import meanings, protocol_sentences
@@ -138,7 +138,7 @@ def _method_notes(results: Results, summaries: dict[View, Rows]) -> list[str]:
 
 
 def _run_notes(results: Results) -> list[str]:
-    frame = results.checkpoints[results.checkpoints["last"]]
+    frame = ends(results.checkpoints)
     notes = [f"Each trial chooses among {draws}."] if (draws := draws_of(frame)) else []
     for label, sizes in frame[frame["members"] > 0].groupby("algorithm", sort=False)["members"]:
         notes.append(f"{label} has {span(set(sizes))} members, and is the same model under every selection rule.")

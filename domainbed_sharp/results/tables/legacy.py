@@ -2,7 +2,7 @@
 
 They hold accuracy alone and follow DomainBed's conventions: X for an empty cell, ± 0.0 for one trial, and
 an Averages table that averages whichever environments a trial has. So that those scripts keep working, the only
-warning in them is that a row is out of date.
+warnings in them are that a row is out of date, or that its search was cut.
 """
 
 from collections import defaultdict
@@ -49,7 +49,11 @@ def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
             a: [[float(np.mean(v)) for v in by_trial[d, a].values()] for d in results.environments] for a in algorithms
         }
         lines += _table("Averages", "Averages", title, list(results.environments), rows, 25, tex)
-    for text in (" ".join(f"Warning: {warning}".split()) for warning in results.warnings if warning.kind == "outdated"):
+    for text in (
+        " ".join(f"Warning: {warning}".split())
+        for warning in [*results.warnings, *results.notes]
+        if warning.kind in ("outdated", "cut")
+    ):
         lines += ["", latex(text) if tex else text]
     return "\n".join(lines + [r"\end{document}"] * tex) + "\n"
 

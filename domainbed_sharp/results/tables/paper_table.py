@@ -8,7 +8,7 @@ from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.analysis.selection import single
+from domainbed_sharp.results.analysis.selection import ends, single
 from domainbed_sharp.results.grouping.comparability import differences
 from domainbed_sharp.results.grouping.labels import AVERAGE, chosen_labels
 from domainbed_sharp.results.tables.backbones import backbone_sentences
@@ -100,7 +100,7 @@ class PaperTable:
 def paper_table(results: Results, layout: Layout) -> PaperTable:
     several = not (layout.columns or layout.dataset) and len(results.environments) > 1
     dataset = None if layout.columns == "datasets" or several else results.dataset(layout.dataset)
-    runs = results.checkpoints[results.checkpoints["last"]]
+    runs = ends(results.checkpoints)
     runs = runs[runs["dataset"] == dataset] if dataset else runs
     labels = chosen_labels(runs, layout.rows)
     for label in {old for old, _ in layout.rename} - set(runs["algorithm"]):
@@ -127,6 +127,8 @@ def paper_table(results: Results, layout: Layout) -> PaperTable:
         for each in results.rows
         if each.label in labels and dataset in (None, each.row.dataset)
     ]
+    table.meanings += [each.cause for each in notes if each.kind == "cut" and each.concerns(dataset, None)]
+    table.notes = [each for each in notes if each.kind != "cut"]
     table.meanings += [*backbone_sentences(own_rows), *protocol_sentences(own_rows)]
     for (_, trial), rows in summaries_of(results, [layout.selection], metrics, layout.by_trial).items():
         cells = rows if dataset else across_datasets(results, rows)

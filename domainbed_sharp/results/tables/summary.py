@@ -10,6 +10,7 @@ import numpy as np
 
 from domainbed_sharp.results.analysis.declarations import how_measured
 from domainbed_sharp.results.analysis.frame import Results
+from domainbed_sharp.results.analysis.selection import ends
 from domainbed_sharp.results.grouping.comparability import Facts, differences
 from domainbed_sharp.results.grouping.labels import AVERAGE
 from domainbed_sharp.results.reading.metrics import LOGGED
@@ -65,7 +66,7 @@ def summarise(results: Results, rule: str, metrics: list[str]) -> Rows:
 
     rows: Rows = {}
     nothing = Cell(note=f"`{rule}` needs {results.needs(rule)}.")
-    labels = frame.loc[frame["last"], ["dataset", "algorithm", "source_env"]].drop_duplicates()
+    labels = ends(frame)[["dataset", "algorithm", "source_env"]].drop_duplicates()
     for dataset, algorithm, source in labels.itertuples(index=False):
         for metric in about:
             own = {
@@ -109,6 +110,8 @@ def _why_missing(row: dict[str, Any], metric: _Metric) -> str:
         return "A selected run did not log this value."
     if metric.name == "agreement_r2":
         return "There is no line, and `agreement` says why."
+    if not row["finished"] and row["run"] not in metric.at_last and not isinstance(row["reason"], str):
+        return "A selected run was cut or is unfinished, so it has no bounds and no costly measures."
     if isinstance(row["reason"], str):
         return row["reason"]
     if row["run"] in metric.at_last:

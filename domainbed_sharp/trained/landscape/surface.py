@@ -19,6 +19,7 @@ from domainbed_sharp.hook.run import Run
 from domainbed_sharp.measures.head import as_logits, logits_of
 from domainbed_sharp.records.files import Row
 from domainbed_sharp.records.settings import HookSettings
+from domainbed_sharp.state.devices import without_tf32
 from domainbed_sharp.state.isolation import assign_weights, forked_generators, uncompiled, without_autocast
 from domainbed_sharp.state.weights import predicting_tensors
 from domainbed_sharp.trained.ensemble import Ensemble
@@ -79,7 +80,7 @@ class Surface:
 
 @contextmanager
 def surface_of(trained: TrainedRun, n_examples: int, bn_batches: int | None) -> Iterator[Surface]:
-    with trained.evaluating(HookSettings(), trained.step + 1) as run, uncompiled(), without_autocast():
+    with trained.evaluating(HookSettings(), trained.step + 1) as run, uncompiled(), without_autocast(), without_tf32():
         yield Surface(trained, run, n_examples, bn_batches)
 
 

@@ -1,0 +1,1 @@
+"""`dbsharp doctor`: real runs that show whether a checkout, or a device, works."""

@@ -1,0 +1,142 @@
+"""`sweep launch`, which returns its exit status."""
+
+import os
+import sys
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from domainbed_sharp.catalogues import get_catalogue
+from domainbed_sharp.errors import UserError, warn
+from domainbed_sharp.records import revisions
+from domainbed_sharp.records.folder import RunFolder
+from domainbed_sharp.records.job import Job
+from domainbed_sharp.records.manifest import Manifest, titled_args
+from domainbed_sharp.records.warnings import show
+from domainbed_sharp.sweep.commands import confirm, whole_folder
+from domainbed_sharp.sweep.planning import LAUNCHERS, plan
+from domainbed_sharp.sweep.spec import Spec
+from domainbed_sharp.sweep.state import STOPPED, State, Sweep
+from domainbed_sharp.sweep.status import result_warnings, summary
+
+
+def launch(spec: Spec, flags: Spec, confirmed: bool, strict: bool = False) -> int:
+    launched = time.time()
+    spec, jobs = plan(spec, flags, need_data=True)
+    from domainbed_sharp.sweep import cutting, launchers, networks, outdated, preflight, slurm
+
+    sweep, launcher = Sweep(spec["output_dir"]), spec["command_launcher"]
+    catalogue: Any = get_catalogue(jobs[0].execution.engine)
+    states = sweep.states([job.folder for job in jobs])
+    print(summary(states), *preflight.job_lines(jobs), sep="\n", file=sys.stderr)
+    again = _to_rerun(jobs, states, spec.get("rerun", ()), sweep)
+    existing = [run for run in spec["existing"] if run.folder.path not in again]
+    data_warnings = preflight.data_warnings(jobs, catalogue) if launcher == "dummy" else []
+    if spec.get("data_dir") and os.path.exists(spec["data_dir"]) and not data_warnings:
+        with revisions.under(jobs[0].execution.revision):
+            outdated.check_same_data(jobs, existing, catalogue, sweep.root)
+    pending = {job.folder.path: state for job, state in zip(jobs, states, strict=True) if not state.queued}
+    pending = {path: state for path, state in pending.items() if state.name in ("waiting", "unknown", "cut", *STOPPED)}
+    cells = cutting.cells_of(jobs, spec["keep"], spec.get("cut_at", cutting.CUT_AT)) if "keep" in spec else []
+    settled = {job.folder.path for cell in cells if cell.is_settled for job in cell.jobs}
+    todo = [
+        job
+        for job in jobs
+        if job.folder.path in again or (job.folder.path in pending and job.folder.path not in settled)
+    ]
+    for advice in networks.try_networks(todo, catalogue):
+        print(advice, file=sys.stderr)
+    show(found := [*data_warnings, *preflight.launch_warnings(jobs, todo, existing, catalogue, sweep.root)])
+    if strict and found:
+        print("Nothing was launched, because of --strict.", file=sys.stderr)
+        return 1
+    if launcher == "dummy":
+        if cells or again:
+            warn("The dummy launcher cuts no search and moves no run, so these commands do neither.")
+        for job in todo:
+            print(launchers.command(job, catalogue.checkout))
+        return 0
+    failures = 0
+    if todo:
+        if launcher == "slurm":
+            slurm.check_available()
+        # The other launchers' jobs may run on other machines.
+        find_slots = {"local": launchers.local_slots, "multi_gpu": launchers.gpu_slots}.get(launcher)
+        slots = find_slots(todo, spec.get("jobs")) if find_slots else []
+        aside = [RunFolder(path) for path, state in pending.items() if state.name == "unknown" and path not in again]
+        if aside:
+            warn(
+                f"{len(aside)} unfinished folders are plain DomainBed's, and their jobs may still be queued or "
+                f"running elsewhere. Launching moves them to {sweep.private / 'aside'} and runs them afresh."
+            )
+        if not confirmed and not confirm(f"Launch {len(todo)} jobs?"):
+            return 0
+        _register(sweep, jobs, aside, list(map(RunFolder, again)))
+        cells = [cell for cell in cells if not cell.is_settled]
+        if launcher == "slurm":
+            first = [job for cell in cells for job in cell.before_the_cut()] if cells else todo
+            count = slurm.submit(first, cells, sweep, spec["slurm"], catalogue.checkout)
+            print(f"Queued {count} jobs. Follow them with `dbsharp sweep status`.", file=sys.stderr)
+            return 0
+        if launcher not in LAUNCHERS:
+            catalogue.launchers()[launcher]([launchers.command(job, catalogue.checkout) for job in todo])
+        else:
+            failures = (
+                launchers.run_with_cut(cells, slots, launched)
+                if cells
+                else launchers.run_in_pool(todo, slots, launched)
+            )
+    elif _surplus(sweep, sweep.manifest(), jobs):
+        _register(sweep, jobs, [], [])
+    named, every = whole_folder(sweep)
+    if todo or len(every) != len(states):
+        print(summary(every), file=sys.stderr)
+    show(later := [each for each in result_warnings(sweep.root) if each.kind not in {w.kind for w in found}])
+    mine = {job.folder.path for job in jobs}
+    failed = any(state.name == "failed" for folder, state in zip(named, every, strict=True) if folder.path in mine)
+    return int(failures > 0 or failed or (strict and bool(later)))
+
+
+def _to_rerun(jobs: list[Job], states: list[State], algorithms: Collection[str], sweep: Sweep) -> list[Path]:
+    """Lists them too. Only runs that this launch trains again are set aside."""
+    own = [(job, state) for job, state in zip(jobs, states, strict=True) if job.given["algorithm"] in algorithms]
+    if any(state.name == "running" or state.queued for _, state in own):
+        raise UserError("Some of the runs to --rerun are running or queued. Stop them first.")
+    if own := [(job, state) for job, state in own if job.folder.path.exists()]:
+        print(f"--rerun moves these {len(own)} runs to {sweep.private / 'aside'}:", file=sys.stderr)
+    for job, state in own:
+        print(f"  {state.name:7} {job.folder.path.name}  {job}", file=sys.stderr)
+    return [job.folder.path for job, _ in own]
+
+
+def _surplus(sweep: Sweep, manifest: Manifest, jobs: list[Job]) -> list[str]:
+    """The jobs of trials that an earlier launch asked for and this one does not, if they never started."""
+    last = {(job.given["dataset"], job.given["algorithm"]): job.given["trial_seed"] for job in jobs}
+    titled = {name: args for name, title in manifest.jobs.items() if (args := titled_args(title))}
+    beyond = [
+        n for n, a in titled.items() if a["trial_seed"] > last.get((a["dataset"], a["algorithm"]), a["trial_seed"])
+    ]
+    states = sweep.states([RunFolder(sweep.root / name) for name in beyond]) if beyond else []
+    return [name for name, state in zip(beyond, states, strict=True) if state.name == "waiting" and not state.queued]
+
+
+def _register(sweep: Sweep, jobs: list[Job], aside: list[RunFolder], again: list[RunFolder]) -> None:
+    from domainbed_sharp.sweep.existing_runs import check_same_execution
+
+    with sweep.editing() as manifest:
+        execution = jobs[0].execution
+        check_same_execution(manifest.executed, execution, sweep.root)
+        manifest.engine, manifest.fast = execution.engine, execution.fast
+        manifest.execution = execution.settled()
+        manifest.data_dirs = list(dict.fromkeys([*manifest.data_dirs, jobs[0].args["data_dir"]]))
+        for name in _surplus(sweep, manifest, jobs):
+            del manifest.jobs[name]
+        manifest.jobs |= {job.folder.path.name: str(job) for job in jobs}
+        # Looked at again, since another launcher may have taken them while we asked.
+        for folder, state in zip(aside, sweep.states(aside), strict=True):
+            if state.name == "unknown":
+                sweep.move_aside(folder)
+        for folder in again:
+            with folder.claim():
+                sweep.move_aside(folder)
