@@ -123,6 +123,17 @@ class Generator(torch.Generator):
         return super().__new__(cls)
 
 
+def saved_place(storage):
+    return "cuda:0" if getattr(storage, "pretend_cuda", False) else None
+
+
+def restored(storage, place):
+    if is_cuda(place):
+        storage.pretend_cuda = True
+        return storage
+    return None
+
+
 @cache
 def install():
     import torch._dynamo
@@ -155,6 +166,7 @@ def install():
     torch.accelerator.current_accelerator = nothing
     torch.cuda.device = lambda *args: contextlib.nullcontext()
     torch.Generator = Generator
+    torch.serialization.register_package(0, saved_place, restored)
     torch.autocast.__init__ = lambda self, device_type, *args, **kwargs: autocast(self, "cpu", *args, **kwargs)
 
 

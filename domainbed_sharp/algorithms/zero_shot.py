@@ -20,4 +20,7 @@ def untrained_hparams(typed: Mapping[str, Any], of_training: set[str]) -> dict[s
     kept = {name: value for name, value in typed.items() if name not in of_training}
     text = typed.get("head") in ("text", "fixed_text")
     text |= typed.get("head") != "own" and str(typed.get("backbone")).startswith("clip:")
-    return kept | {"data_augmentation": False} | ({"head": "text", "tune": "head"} if text else {"head": "own"})
+    # It is cut where the sweep's other algorithms are, so that they share one cache of frozen blocks.
+    cached = str(typed.get("tune")).startswith("last:") and typed.get("data_augmentation") is False
+    of_clip = {"head": "text", "tune": typed["tune"] if cached else "head"}
+    return kept | {"data_augmentation": False} | (of_clip if text else {"head": "own"})

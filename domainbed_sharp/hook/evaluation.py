@@ -9,6 +9,7 @@ from torch import Tensor
 
 from domainbed_sharp.errors import describe
 from domainbed_sharp.hook.run import Key, Run
+from domainbed_sharp.measures.calibration import CALIBRATED, NoTemperature, calibrated, fitted_temperature
 from domainbed_sharp.measures.head import HeadTap, NoHead, logits_of
 from domainbed_sharp.measures.readout import Readout
 from domainbed_sharp.records.files import Row
@@ -99,6 +100,24 @@ class Evaluation:
             [label for sample in sources for label in sample.logits[:each].argmax(1).tolist()],
             {env: sample.logits[:PREDICTED_EXAMPLES].argmax(1).tolist() for env, sample in targets.items()},
         )
+
+    def calibrated(self) -> dict[Key, Row]:
+        """For each split that has a sample. No target plays a part in the temperature."""
+        sampled = {key: each for key, each in self.readouts.items() if each.sample}
+        held_out: list[Any] = [self.readouts[env, "out"].sample for env in self._run.source_envs]
+        if not all(held_out) or any(each.headless for each in sampled.values()):
+            return {key: dict.fromkeys(CALIBRATED) for key in self.readouts}
+        try:
+            temperature = fitted_temperature(
+                np.concatenate([each.logits for each in held_out]), np.concatenate([each.labels for each in held_out])
+            )
+        except NoTemperature as error:
+            return {key: dict.fromkeys(CALIBRATED) | {"reason": str(error)} for key in sampled}
+        return {
+            key: calibrated(each.weight, each.sample.features, each.sample.logits, temperature)
+            for key, each in sampled.items()
+            if each.sample
+        }
 
     def rows(self, step: int) -> list[Row]:
         return [

@@ -129,9 +129,10 @@ class FinalRows(NamedTuple):
 
 def final_rows(run: Run, evaluation: Evaluation, step: int, n_checkpoints: int, failures: list[str]) -> FinalRows:
     """Requested measures need that step's weights loaded."""
+    calibrated = evaluation.calibrated()
+    sharpness = [row | calibrated.get((row["env"], row["split"]), {}) for row in evaluation.rows(step)]
     sharpness = [
-        row | requested_measures(run, row["env"], failures) if row["split"] == "in" else row
-        for row in evaluation.rows(step)
+        row | requested_measures(run, row["env"], failures) if row["split"] == "in" else row for row in sharpness
     ]
     # The bounds' products are small: more threads would only spin, and change the rounding.
     with threadpool_limits(1, "blas"):

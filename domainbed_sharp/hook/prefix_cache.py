@@ -34,7 +34,7 @@ from domainbed_sharp.records.fingerprints import contents_print, digest
 from domainbed_sharp.state.isolation import evaluating, forked_generators
 from domainbed_sharp.state.weights import copy_model
 
-CHUNK = 32  # pictures
+CHUNK, CPU_CHUNK = 32, 8  # pictures; on a CPU, larger activations are paged in afresh at every layer
 ROUNDING = 0.005  # by which float16 and another device may change an output, as a share of its norm
 CHANGE_THEIR_INPUTS = ("Mixup", "ARM")  # of DomainBed's own algorithms
 
@@ -70,7 +70,8 @@ class Outputs:
         """The network's code is not in the file's name, so one picture is held against the file."""
         for _ in range(2):
             there = self.path.exists()
-            ensure(self.path, self, "outputs of the frozen blocks", detail, CHUNK, patience)
+            chunk = CPU_CHUNK if self._device == "cpu" else CHUNK
+            ensure(self.path, self, "outputs of the frozen blocks", detail, chunk, patience)
             with self.path.open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             self._records = np.frombuffer(self._map, self.dtype)

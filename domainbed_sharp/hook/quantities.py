@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from domainbed_sharp.bounds.registered import BOUNDS
 from domainbed_sharp.measures import MEASURES
+from domainbed_sharp.measures.calibration import CALIBRATED
 from domainbed_sharp.measures.readout import FREE_MEASURES
 from domainbed_sharp.records.protocol import DOMAINBEDS, Protocol
 from domainbed_sharp.records.quantities import CLASS_SCORES, CLEAN, Quantity
@@ -12,7 +13,8 @@ from domainbed_sharp.records.settings import HookSettings
 
 def declared(settings: HookSettings, clean: bool = False, protocol: Protocol = DOMAINBEDS) -> dict[str, Quantity]:
     """All that the hook records under these settings, apart from what belongs to a plugin that is not installed."""
-    found = FREE_MEASURES | {
+    found = FREE_MEASURES | CALIBRATED
+    found |= {
         name: MEASURES[name].quantity.under(settings.of_sample()) for name in settings.measures if name in MEASURES
     }
     for name, score in CLASS_SCORES.items():

@@ -1,6 +1,11 @@
 """Readouts of a model on data, and the sharpness measured from them."""
 
-from domainbed_sharp.measures.adaptive import AverageSharpness, WorstSharpness
+from domainbed_sharp.measures.adaptive import (
+    AverageSharpness,
+    NormalisedAverageSharpness,
+    NormalisedWorstSharpness,
+    WorstSharpness,
+)
 from domainbed_sharp.measures.hessian import HessianTopEigenvalue, HessianTrace
 from domainbed_sharp.measures.measure import Measure
 from domainbed_sharp.records.quantities import Quantity
@@ -17,5 +22,7 @@ MEASURES: Registry[type[Measure]] = Registry(
         "hessian_top_eigenvalue": HessianTopEigenvalue,
         "adaptive_worst": WorstSharpness,
         "adaptive_average": AverageSharpness,
+        "normalised_worst": NormalisedWorstSharpness,
+        "normalised_average": NormalisedAverageSharpness,
     },
 )

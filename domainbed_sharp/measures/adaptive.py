@@ -2,7 +2,7 @@
 of its own size. Rescaling a layer and undoing that in the next leaves it unchanged."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from domainbed_sharp.measures.measure import Batches, Measure, mean_loss, with_stderr
@@ -54,3 +54,38 @@ class WorstSharpness(Measure):
                 assign_weights(params, moved)
                 worst = max(worst, mean_loss(model, batches))
         return worst - unperturbed
+
+
+class _Normalised(nn.Module):
+    """Each example's logits divided by their standard deviation. Of two logits that would leave only the sign, so
+    there all examples share the deviation that the unperturbed model has over `batches`."""
+
+    def __init__(self, model: nn.Module, batches: Batches) -> None:
+        super().__init__()
+        self.model, self.shared = model, None
+        with torch.no_grad():
+            if model(batches[0][0]).shape[1] == 2:
+                self.shared = torch.cat([model(x).var(1, correction=0) for x, _ in batches]).mean()
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.model(x)
+        variance = logits.var(1, correction=0, keepdim=True) if self.shared is None else self.shared
+        return (logits - logits.mean(1, keepdim=True)) * variance.clamp_min(1e-20).rsqrt()
+
+
+class NormalisedAverageSharpness(AverageSharpness):
+    """adaptive_average with normalised logits, so that it does not follow the model's confidence."""
+
+    quantity = Quantity("Normalised average sharpness")
+
+    def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> dict[str, float]:
+        return super().__call__(_Normalised(model, batches), params, batches)
+
+
+class NormalisedWorstSharpness(WorstSharpness):
+    """adaptive_worst with normalised logits, so that it does not follow the model's confidence."""
+
+    quantity = Quantity("Normalised worst sharpness")
+
+    def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> float:
+        return super().__call__(_Normalised(model, batches), params, batches)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from domainbed_sharp.errors import UserError, refuse, unknown
 from domainbed_sharp.measures import MEASURES
+from domainbed_sharp.measures.calibration import CALIBRATED, calibrated, fitted_temperature
 from domainbed_sharp.measures.classifiers import Classifier
 from domainbed_sharp.measures.head import NoHead
 from domainbed_sharp.measures.measure import (
@@ -20,7 +21,7 @@ from domainbed_sharp.measures.measure import (
     used_parameters,
 )
 from domainbed_sharp.measures.readout import FREE_MEASURES, Readout
-from domainbed_sharp.measures.sharpness import sharpness
+from domainbed_sharp.measures.sharpness import head_passes, sharpness
 
 _OF_THE_HEAD = ("relative_flatness", "kappa")
 
@@ -34,7 +35,7 @@ def measure(
     >>> sorted(found), found["kappa"]
     (['kappa', 'loss'], 0.0)
     """
-    names, known = [names] if isinstance(names, str) else list(names), [*FREE_MEASURES, *MEASURES]
+    names, known = [names] if isinstance(names, str) else list(names), [*FREE_MEASURES, *CALIBRATED, *MEASURES]
     refuse((unknown("measure", name, known) for name in names if name not in known), "Cannot measure")
     given, classifier = list(batches), Classifier(model)
     found: dict[str, Any] = {}
@@ -46,12 +47,23 @@ def measure(
     with measuring(classifier):
         free = _free_measures(predictor, examples)
         found |= {name: free[name] for name in others if name in FREE_MEASURES}
+        if set(names) & set(CALIBRATED):
+            found |= _calibrated(model, given, torch.cat([y for _, y in examples]).cpu())
         if costly := [name for name in others if name in MEASURES]:
             patterns = (params,) if isinstance(params, str) else tuple(params)
             used = used_parameters(predictor, matching_parameters(classifier.model, patterns), examples[0][0])
             for name in costly:
                 found |= columns_of(name, MEASURES[name](), predictor, used, examples, seed)
     return {key: value for key, value in found.items() if key in names or key.removesuffix("_stderr") in names}
+
+
+def _calibrated(model: Any, batches: list[Any], labels: Tensor) -> dict[str, float]:
+    parts = [
+        (each.weight, each.features.double().norm(dim=1, keepdim=True), each.logits.double())
+        for each in head_passes(model, batches)
+    ]
+    norms, logits = (torch.cat([part[index] for part in parts]).numpy() for index in (1, 2))
+    return calibrated(parts[0][0], norms, logits, fitted_temperature(logits, labels.numpy()))
 
 
 def _classes(y: Any) -> Tensor:

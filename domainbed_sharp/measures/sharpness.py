@@ -1,9 +1,10 @@
 """Last-layer sharpness of any PyTorch classifier."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,24 +34,36 @@ def sharpness(model: Any, batches: Iterable[Any]) -> Sharpness:
     >>> s.relative_flatness, s.kappa, s.n
     (0.0, 0.0, 5)
     """
+    total, n = torch.zeros((), dtype=torch.float64), 0
+    with closing(head_passes(model, batches)) as passes:
+        for last in passes:
+            total = total + last_layer.curvature_sum(last.features, last.logits)
+            n += len(last.logits)
+    if n == 0:
+        raise UserError("There are no examples in `batches`. Was it an iterator that is already used up?")
+    if not (total.isfinite().all() and last.weight.isfinite().all()):
+        raise UserError("The model's features or logits are not finite: it diverged, or the inputs hold NaN.")
+    flatness = last_layer.relative_flatness(last.weight, total / n)
+    # With one row of weights the Hessian has one block, and the two measures coincide.
+    return Sharpness(flatness.item(), (flatness if last.binary else last_layer.kappa(last.weight, total / n)).item(), n)
+
+
+class _Pass(NamedTuple):
+    weight: Tensor
+    features: Tensor
+    logits: Tensor
+    binary: bool  # whether the model gave one logit z, which stands for the two logits (0, z)
+
+
+def head_passes(model: Any, batches: Iterable[Any]) -> Generator[_Pass, None, None]:
     classifier = Classifier(model)
     tap = HeadTap(classifier)
-    total, n = torch.zeros((), dtype=torch.float64), 0
     with forked_generators(), evaluating(classifier), preserved_buffers(classifier), torch.no_grad():
         for x, _ in classifier.examples(batches):
             _, found = tap(partial(classifier.predict, x))
             if isinstance(found, NoHead):
                 raise found
-            logits = found.logits.cpu()
-            binary = logits.shape[1] == 1  # one logit z is the two logits (0, z)
-            logits = F.pad(logits, (1, 0)) if binary else logits
-            total = total + last_layer.curvature_sum(found.features.cpu(), logits)
-            n += len(logits)
-            weight: Tensor = found.weight.detach().cpu()
-    if n == 0:
-        raise UserError("There are no examples in `batches`. Was it an iterator that is already used up?")
-    if not (total.isfinite().all() and weight.isfinite().all()):
-        raise UserError("The model's features or logits are not finite: it diverged, or the inputs hold NaN.")
-    flatness = last_layer.relative_flatness(F.pad(weight, (0, 0, 1, 0)) if binary else weight, total / n)
-    # With one row of weights the Hessian has one block, and the two measures coincide.
-    return Sharpness(flatness.item(), (flatness if binary else last_layer.kappa(weight, total / n)).item(), n)
+            weight, logits = found.weight.detach().cpu(), found.logits.cpu()
+            if binary := logits.shape[1] == 1:
+                weight, logits = F.pad(weight, (0, 0, 1, 0)), F.pad(logits, (1, 0))
+            yield _Pass(weight, found.features.cpu(), logits, binary)

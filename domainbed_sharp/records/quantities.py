@@ -12,6 +12,7 @@ Direction = Literal["lower", "higher", "neither"]
 Split = Literal["source", "target", "neither"]
 Role = Literal["main", "further", "check"]
 _CHOICES = {"better": get_args(Direction), "split": get_args(Split), "role": get_args(Role)}
+NEAR_CHANCE = 0.1  # of the way from chance to a perfect score
 CLEAN = "_clean"  # after the name of what was measured without augmentation
 
 

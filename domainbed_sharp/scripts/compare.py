@@ -13,7 +13,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_input(parser)
     flags.add_format(parser)
     parser.add_argument("--baseline", default="ERM", help="an algorithm, or a row's label (default: ERM)")
-    parser.add_argument("--metrics", nargs="+", help="default: accuracy and relative_flatness")
+    parser.add_argument("--metrics", nargs="+", help="default: accuracy, relative_flatness and calibrated_flatness")
     parser.add_argument("--selection", default="iid", help="iid (default), loo, ood, oracle, last or flat")
     flags.add_select_by(parser)
     flags.add_by_trial(parser)

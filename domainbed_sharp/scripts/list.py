@@ -26,6 +26,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from domainbed_sharp.bounds.registered import BOUNDS
     from domainbed_sharp.data import DATASETS
     from domainbed_sharp.measures import MEASURES
+    from domainbed_sharp.measures.calibration import CALIBRATED
     from domainbed_sharp.measures.readout import FREE_MEASURES
     from domainbed_sharp.networks.plan import HEADS, PROMPT
     from domainbed_sharp.networks.sources import SOURCES
@@ -51,7 +52,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     _section("For any algorithm (hyper-parameters)", [("", list(map(str, optimization.HPARAMS)))])
     _section(
         "Measures at every checkpoint",
-        [(name, [each.meaning, _reading(each)]) for name, each in (FREE_MEASURES | CLASS_SCORES).items()],
+        [(name, [each.meaning, _reading(each)]) for name, each in (FREE_MEASURES | CALIBRATED | CLASS_SCORES).items()],
     )
     _section(
         "Measures on request (--measures)",

@@ -65,5 +65,5 @@ def confirm(question: str) -> bool:
     print(f"{question} (y/n) ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
     if not answer:
-        raise UserError("There is no terminal to confirm on. Add --skipconfirmation.")
+        raise UserError("There is no terminal to confirm on. Add --skip_confirmation.")
     return answer.strip().lower().startswith("y")

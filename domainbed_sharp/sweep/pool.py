@@ -99,13 +99,14 @@ def run_all(
 ) -> Iterator[tuple[int, Any, str | None]]:
     """Yield (index, result, error) as each task ends, and show progress on standard error.
 
-    With `reuse` a worker takes one task after another, and keeps its GPU context, its data and its compiled code.
+    Without a `title` it shows none. With `reuse` a worker takes one task after another, and keeps its GPU context,
+    its data and its compiled code.
     """
     idle: list[_Worker] = []
     free, waiting = list(pool), list(enumerate(tasks))[::-1]
     busy: dict[_Worker, int] = {}
     told = False
-    with progress(desc=title, total=len(tasks), unit="run") as bar, deferred_stop() as stop:
+    with progress(desc=title, total=len(tasks), unit="run", disable=not title) as bar, deferred_stop() as stop:
         try:
             while busy or (waiting and not stop.number):
                 while waiting and (idle or free) and not stop.number:

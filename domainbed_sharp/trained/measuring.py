@@ -42,7 +42,8 @@ def wanted_settings(
     bounds = None if old.bounds is None or new.bounds is None else tuple(dict.fromkeys(old.bounds + new.bounds))
     new = replace(new, measures=tuple(dict.fromkeys(old.measures + new.measures)), bounds=bounds)
     complete = folder.rows_file("bounds", clean).exists() and (clean or description.stage is Stage.COMPLETE)
-    complete &= folder.classes.exists()  # which the first two releases did not write
+    # The first two releases wrote no classes, and a later one may have added a measure that costs nothing.
+    complete &= folder.classes.exists() and declared(new, clean).keys() <= description.quantities.keys()
     outdated = redeclared(description, new, clean) or folder.has_other_weights(description)
     return None if complete and new == old and not (overwrite or outdated) else new
 

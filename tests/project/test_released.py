@@ -127,6 +127,16 @@ def second(released, monkeypatch):
     return released / "0.2.0"
 
 
+def test_an_old_sweep_trains_only_the_new_point_of_a_wider_grid(second, dbsharp):
+    before = {path: path.stat().st_mtime_ns for path in second.glob("sweep/*/model.pkl")}
+    (second / "wider.toml").write_text((second / "sweep.toml").read_text().replace("[0.003,", "[0.001, 0.003,"))
+    flags = ["--spec", "wider.toml", "--data_dir", "../pictures", "--output_dir", "sweep", "--skip_confirmation"]
+    assert "3 jobs: 1 waiting" in dbsharp("sweep", "launch", *flags).err
+    assert {path: path.stat().st_mtime_ns for path in before} == before
+    last = load_results("sweep").query("last and members == 0").sort_values("hparams_seed")
+    assert list(last["hparam_lr"]) == [0.003, 0.01, 0.001] and set(last["algorithm"]) == {"ERM"}
+
+
 def test_an_old_sweep_is_done_and_its_soup_is_fresh_until_a_member_goes(second, dbsharp):
     launch = ["--spec", "sweep.toml", "--data_dir", "../pictures", "--output_dir", "sweep", "--skip_confirmation"]
     printed = dbsharp("sweep", "launch", *launch).err

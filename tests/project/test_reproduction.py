@@ -45,7 +45,7 @@ def analysis(monkeypatch, capsys):
         "soups": 180,
         "swad": 66 * 18,
         "sagm": 66 * 36,
-        "miro_swad": 66 * 18,
+        "miro_swad": 66,
         "diwa": 66 * 20,
         "eoa": 66 * 6,
         "clip_zero_shot": 66,
@@ -60,6 +60,13 @@ def analysis(monkeypatch, capsys):
 def test_shipped_specs(host, tmp_path, name, count):
     _, jobs = planning.plan(read_spec(ROOT / f"sweeps/{name}.toml"), {"output_dir": str(tmp_path)}, need_data=False)
     assert len(jobs) == count
+    if name in ("swad", "sagm", "miro_swad", "diwa", "eoa"):
+        assert {job.execution.loop for job in jobs} == {"native"}
+    if name == "diwa":
+        found = {job.args["dataset"]: job.args["checkpoint_freq"] for job in jobs}
+        assert (found["PACS"], found["VLCS"], found["DomainNet"]) == (100, 50, 500)
+    if name == "miro_swad":
+        assert [host.hparams(jobs[0].args)[key] for key in ("lr", "resnet_dropout", "weight_decay")] == [5e-5, 0, 0]
 
 
 @pytest.mark.parametrize(("name", "count"), [slow("figure5", 1), ("figure6", 1), slow("rsc_table_a1", 3)])

@@ -18,7 +18,7 @@ from domainbed_sharp.results.analysis.statistics import CONFIDENCE, holm, t_inte
 from domainbed_sharp.results.grouping.comparability import agree, differences, of_settings, stated
 from domainbed_sharp.results.grouping.unlike import unlike_settings
 
-DEFAULT_METRICS = ("accuracy", "relative_flatness")
+DEFAULT_METRICS = ("accuracy", "relative_flatness", "calibrated_flatness")
 _REMEASURE = "Run `dbsharp measure` on both with one setting."
 FEW_TRIALS = 5  # below this, finding no difference says little
 

@@ -77,14 +77,21 @@ def correlations(runs: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*columns, "partial_tau", "partial_low", "partial_high"])
 
 
+def with_draws(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """In order, with the `cohort` inside which they may be ranked, and their `draw`.
+
+    One draw of seed and hyper-parameters recurs in every environment, so its runs are not independent.
+    """
+    runs = runs.assign(draw=runs.groupby(["trial_seed", "hparams_seed", _grid_points(runs)]).ngroup())
+    runs = runs.iloc[np.lexsort((runs["test_env"], pd.factorize(runs["family"])[0]))]
+    return runs.assign(cohort=_cohorts(runs, metric))
+
+
 def _metric_rows(runs: pd.DataFrame, metric: str, taken: dict[tuple, Any]) -> Iterator[dict[str, Any]]:
     """`taken` keeps each τ, since the metrics share one, and the scopes often share their groups."""
     if runs.empty:
         return
-    # One draw of seed and hyper-parameters recurs in every environment, so its runs are resampled together.
-    runs = runs.assign(draw=runs.groupby(["trial_seed", "hparams_seed", _grid_points(runs)]).ngroup())
-    runs = runs.iloc[np.lexsort((runs["test_env"], pd.factorize(runs["family"])[0]))]
-    runs = runs.assign(cohort=_cohorts(runs, metric))
+    runs = with_draws(runs, metric)
     counts = statistics.resamples(runs["draw"].nunique())
 
     def taus(group: pd.DataFrame) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from domainbed_sharp.errors import UserError, unknown
-from domainbed_sharp.records.quantities import CLASS_SCORES, CLEAN, RELEASED, Quantity
+from domainbed_sharp.records.quantities import CLASS_SCORES, CLEAN, NEAR_CHANCE, RELEASED, Quantity
 from domainbed_sharp.records.warnings import WarningRecord, show, summed
 from domainbed_sharp.results.analysis import agreement
 from domainbed_sharp.results.analysis.checkpoint_warnings import before_averaging, selection_warnings
@@ -30,7 +30,6 @@ from domainbed_sharp.results.reading.run_data import BoundValue, RunData, is_ind
 
 Directories = str | Path | Iterable[str | Path]
 COLLAPSED = 0.999  # share of the source examples predicted as one class
-NEAR_CHANCE = 0.1  # of the way from chance to a perfect score
 _ALWAYS = ("accuracy", "target_out_accuracy", "val_accuracy", "val_stderr", "other_env", "other_accuracy", "diverged")
 
 
@@ -70,7 +69,7 @@ class Results:
                 mend = "" if self.measures else " `dbsharp measure` adds sharpness and bounds to these runs."
                 if name == "worst_group_accuracy" and "macro_f1" in present:
                     mend = " It needs a dataset with groups, such as a Manifest with a column `group`."
-                elif self.measures and name in METRICS | RELEASED | CLASS_SCORES:
+                elif self.measures and name in {*METRICS, *RELEASED, *CLASS_SCORES, "calibrated_flatness"}:
                     mend = " `dbsharp measure` adds it, with --overwrite to runs of release 0.1.0."
                 raise UserError(unknown("metric for these runs,", name, dict.fromkeys(present)) + mend)
         return names or [m for name in default or () for m in (name, name + CLEAN) if m in present]

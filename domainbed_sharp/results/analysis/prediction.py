@@ -6,6 +6,7 @@ import pandas as pd
 
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.records.warnings import WarningRecord
+from domainbed_sharp.results.analysis.added_value import added_values
 from domainbed_sharp.results.analysis.correlation import correlations, flag_warnings, one_per_run, survivor_warnings
 from domainbed_sharp.results.analysis.declarations import unlike_values
 from domainbed_sharp.results.analysis.frame import Results
@@ -18,6 +19,7 @@ class Prediction:
     coverage: pd.DataFrame
     warnings: list[WarningRecord]
     step: str
+    added: pd.DataFrame
 
 
 def predict(results: Results, wanted: list[str] | None, step: str) -> Prediction:
@@ -35,9 +37,10 @@ def predict(results: Results, wanted: list[str] | None, step: str) -> Prediction
         mixed = [name for name in bounds["bound"].unique() if unlike_values(own, name)]
         bounds = bounds[~(bounds["bound"].isin(mixed) & bounds["run"].isin(own["run"]))] if mixed else bounds
     coverage = bound_coverage(sound, bounds)
-    return Prediction(
-        correlations(runs, ranked), coverage, [*flag_warnings(runs), *survivor_warnings(results.checkpoints)], step
-    )
+    warnings = [*flag_warnings(runs), *survivor_warnings(results.checkpoints)]
+    table = correlations(runs, ranked)
+    added = added_values(runs, [name for name in ranked if wanted or name in results.measures])
+    return Prediction(table, coverage, warnings, step, added)
 
 
 def bound_coverage(runs: pd.DataFrame, bounds: pd.DataFrame) -> pd.DataFrame:

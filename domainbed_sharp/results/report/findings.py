@@ -14,6 +14,7 @@ from domainbed_sharp.results.analysis.correlation import MIN_DRAWS
 from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.prediction import Prediction
 from domainbed_sharp.results.tables.document import number
+from domainbed_sharp.results.tables.flatness import answer, flatter_sentences
 from domainbed_sharp.results.tables.prediction import tau_text
 
 # What a kind of warning means for a reader of the findings. The warning itself gives the cause and the mend.
@@ -43,7 +44,7 @@ def findings(
 ) -> list[str]:
     """Which algorithm is best, whether that is beyond noise, whether flatness predicts accuracy, and what to mind."""
     own = None if pairs is None else pairs[pairs["dataset"] == dataset]
-    sentences = [*_best(results, dataset, selection, own), *_flatter(own)]
+    sentences = [*_best(results, dataset, selection, own), *(() if own is None else flatter_sentences(own))]
     if prediction:
         sentences += _predictors(prediction, dataset)
     else:
@@ -90,18 +91,12 @@ def _lead(row: dict) -> str:
     return f"{lead}. With {row['trials']} trials that is within noise{corrected}."
 
 
-def _flatter(pairs: pd.DataFrame | None) -> Iterator[str]:
-    sharpness = () if pairs is None else pairs.query("metric == 'relative_flatness'").groupby("baseline")
-    for baseline, own in sharpness:
-        for verdict, word in (("lower", "flatter"), ("higher", "sharper")):
-            if names := list(own.loc[own["verdict"] == verdict, "algorithm"]):
-                yield f"{listed(names)} {'is' if len(names) == 1 else 'are'} clearly {word} than {baseline}."
-
-
 def _predictors(prediction: Prediction, dataset: str) -> Iterator[str]:
     within = prediction.correlations.query("dataset == @dataset and scope == 'within'")
     rows = within[within["metric"].str.startswith("relative_flatness")].to_dict("records")
     yield _flatness(rows[0]) if rows else "There are too few runs to say whether flatness predicts accuracy."
+    if rows and not math.isnan(rows[0]["low"]):
+        yield answer(prediction.added, dataset)
     for row in prediction.coverage.query("dataset == @dataset and metric == 'disagreement'").itertuples():
         yield (
             f"Without target labels, `disagreement` was at or above the target error in {round(row.coverage * row.n)} "

@@ -10,6 +10,7 @@ from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.tables.backbones import backbone_sentences
 from domainbed_sharp.results.tables.captions import meanings, protocol_sentences
 from domainbed_sharp.results.tables.document import Document, Table, number
+from domainbed_sharp.results.tables.flatness import flatter_sentences
 
 
 def pair_marks(document: Document, row: Any) -> str:
@@ -65,4 +66,6 @@ def comparison_tables(results: Results, table: pd.DataFrame, selection: str, war
     ]
     if table["incomplete_trials"].any():
         document.notes.append("Trials in which a pair or its metric is missing are left out.")
+    for dataset, pairs in table.groupby("dataset", sort=False) if "trial" not in table else ():
+        document.conclusions += [f"On {dataset}, {sentence}" for sentence in flatter_sentences(pairs)]
     return document

@@ -21,12 +21,13 @@ class Document:
     notes: list[str] = field(default_factory=list)
     warnings: list[WarningRecord] = field(default_factory=list)
     remarks: list[WarningRecord] = field(default_factory=list)  # on these runs, where `notes` are on the method
+    conclusions: list[str] = field(default_factory=list)  # which come last
 
     def all_notes(self) -> list[str]:
         return [*self.notes, *(remark.cause for remark in self.remarks)]
 
     def footer(self) -> list[str]:
-        return [*self.all_notes(), *self.numbered_warnings()]
+        return [*self.all_notes(), *self.numbered_warnings(), *self.conclusions]
 
     def numbered_warnings(self) -> list[str]:
         return [f"Warning w{number}: {warning}" for number, warning in enumerate(self.warnings, start=1)]

@@ -38,7 +38,9 @@ def render(form: str, document: Document, records: Sequence[dict[str, Any]]) -> 
         warnings = [asdict(warning) for warning in document.warnings]
         return (
             json.dumps(
-                {"rows": records, "notes": document.all_notes(), "warnings": warnings}, indent=1, allow_nan=False
+                {"rows": records, "notes": [*document.all_notes(), *document.conclusions], "warnings": warnings},
+                indent=1,
+                allow_nan=False,
             )
             + "\n"
         )

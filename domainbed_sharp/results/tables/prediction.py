@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import pandas as pd
+
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis.correlation import MIN_DRAWS, MIN_RUNS
 from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.prediction import Prediction
 from domainbed_sharp.results.tables.captions import meanings
 from domainbed_sharp.results.tables.document import Document, Table, number
+from domainbed_sharp.results.tables.flatness import added_text, answer
 
 
 def tau_text(row: Any, prefix: str = "") -> str:
@@ -44,6 +47,7 @@ def prediction_tables(
         if sections:
             columns = ["Algorithm", "Test environment", "τ", "Given validation", "n"]
             document.tables.append(Table(f"{dataset}: each algorithm and test environment", columns, sections))
+    document.tables += [_added_table(*each) for each in prediction.added.groupby("dataset", sort=False)]
     for dataset, part in prediction.coverage.groupby("dataset", sort=False):
         rows = [
             [row.metric, row.status, row.reads, number(row.coverage, True), number(row.slack, True), str(row.n)]
@@ -52,12 +56,24 @@ def prediction_tables(
         columns = ["Bound", "Status", "Reads", "Covers (%)", "Mean slack (points)", "n"]
         document.tables.append(Table(f"{dataset}: bounds against the target error", columns, [("", rows)]))
     document.notes = _notes(prediction) + meanings(results, prediction.correlations["metric"].unique())
+    document.conclusions = [answer(prediction.added, dataset) for dataset in results.environments]
     return document
+
+
+def _added_table(dataset: Any, part: pd.DataFrame) -> Table:
+    gains = part[part["scope"] == "gain"].set_index(["metric", "test_env"])["value"]
+    targets, rows = list(gains.index.unique("test_env")), []
+    for row in part[part["scope"] == "added"].to_dict("records"):
+        own = [number(gains.get((row["metric"], env), math.nan), True, True) for env in targets]
+        rows.append([row["metric"], added_text(row), f"{row['n']:.0f}", *own])
+    columns = ["Metric", "Adds", "n", *(f"Gain on {env}" for env in targets)]
+    return Table(f"{dataset}: what each measure adds to validation accuracy and entropy", columns, [("", rows)])
 
 
 def prediction_records(prediction: Prediction, document: Document) -> list[dict[str, Any]]:
     rows = [
         *prediction.correlations.to_dict("records"),
+        *prediction.added.to_dict("records"),
         *prediction.coverage.assign(scope="coverage").to_dict("records"),
     ]
     return [row | {"warnings": document.kinds(row["dataset"], None)} for row in rows]
@@ -77,6 +93,13 @@ def _notes(prediction: Prediction) -> list[str]:
         f"A τ needs {MIN_RUNS} runs in a group. Its 95% bootstrap interval resamples draws of seed and "
         f"hyper-parameters, and needs {MIN_DRAWS} of them for each algorithm and test environment in it.",
     ]
+    if len(prediction.added):
+        notes.append(
+            "Adds is the correlation of a measure's ranks with target accuracy's, inside each algorithm and test "
+            "environment, once the trial, validation accuracy and entropy are accounted for. Its 95% interval is not "
+            "corrected for the number of measures. Gain is in points: a trial's run is chosen by validation accuracy "
+            "and the measure, with weights fitted on the other targets, and not by validation accuracy alone."
+        )
     if prediction.correlations.query("scope == 'within'")["low"].isna().any():
         notes.insert(0, "A τ without an interval rests on too few runs to show a link, however large it is.")
     if (prediction.coverage["reads"] == "target_labels").any():

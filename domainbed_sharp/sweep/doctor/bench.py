@@ -67,7 +67,7 @@ class Bench:
         """Each task's result. Every task gets a fresh process, unless `reuse` is set."""
         slot, results = pool.Slot(torch.get_num_threads(), self.gpus if gpus is None else gpus), []
         with patch.dict(os.environ, env, DBSHARP_CACHE=str(self.root / "cache")), trusting_code():
-            for _, result, error in pool.run_all(tasks, [slot], "checking", reuse=reuse):
+            for _, result, error in pool.run_all(tasks, [slot], "", reuse=reuse):
                 if error:
                     raise RunFailed(error)
                 results.append(result)

@@ -34,14 +34,14 @@ class Speeds:
         hparams["backbone"] = f"python:{made_up.__name__}:{size['network']}"
         job = self._bench.job(f"timed {way}", hparams, size["steps"], skip_model_save=True, **WAYS[way])
         self._bench.train(job)
-        first, *_, last = records = read_rows(job.folder.results, warn)
+        records = read_rows(job.folder.results, warn)
         if not all(math.isfinite(record["loss"]) for record in records):
             raise RunFailed(f"The loss is not finite with {way}.")
-        loss, wanted = first["loss"], self._first_loss.get(FAST)
+        loss, wanted = records[0]["loss"], self._first_loss.get(FAST)
         if way != PLAIN and wanted and not math.isclose(loss, wanted, rel_tol=0.05):
             raise RunFailed(f"The first loss is {loss:.4g} with {way}, and {wanted:.4g} without.")
         self._first_loss[way] = loss
-        self.rates[way] = size["batch_size"] * (made_up.N_DOMAINS - 1) / last["step_time"]
+        self.rates[way] = size["batch_size"] * (made_up.N_DOMAINS - 1) / records[-1]["step_time"]
 
     def other_arithmetic(self) -> str:
         self._time(FAST)

@@ -1,0 +1,67 @@
+"""Sharpness apart from confidence: the relative flatness of a model whose logits are scaled to be calibrated.
+
+The factor a > 0 minimises the cross-entropy of a·logits on held-out examples, and the temperature is 1 / a. A model
+whose logits were scaled beforehand gets another temperature, and the same calibrated flatness.
+"""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.optimize import brentq
+from torch import Tensor
+
+from domainbed_sharp.errors import UserError
+from domainbed_sharp.measures import last_layer
+from domainbed_sharp.records.quantities import NEAR_CHANCE, Quantity
+
+CALIBRATED = {
+    "calibrated_flatness": Quantity(
+        "Calibrated sharpness", meaning="the relative flatness once the logits are divided by their temperature"
+    ),
+    "temperature": Quantity(
+        "Temperature",
+        better="neither",
+        meaning="the divisor of the logits that gives the lowest loss on the source out-splits",
+        role="check",
+    ),
+}
+
+
+class NoTemperature(UserError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"There is no calibrated_flatness: {cause}")
+
+
+def fitted_temperature(logits: NDArray, labels: NDArray) -> float:
+    """The loss is convex in a, so its optimum is where the slope is zero.
+
+    >>> round(fitted_temperature(np.array([[2.0, 0.0]] * 4), np.array([0, 0, 0, 1])), 4)  # 2 / log 3
+    1.8205
+    """
+    behind = logits.T.astype(float, order="C") - logits.max(1)  # classes first, which is faster
+    true, chance = behind[labels, np.arange(len(labels))].mean(), 1 / len(behind)
+    if true <= behind.mean() or (logits.argmax(1) == labels).mean() < chance + NEAR_CHANCE * (1 - chance):
+        raise NoTemperature("the model is near chance on the held-out examples, where every model would look flat.")
+    if true == 0:
+        raise NoTemperature("the model makes no error on the held-out examples, so no temperature is the best.")
+    unit = -behind.mean()
+
+    def slope(log_a: float) -> float:
+        odds = np.exp(behind * (math.exp(log_a) / unit))
+        return float(((odds * behind).sum(0) / odds.sum(0)).mean() - true)
+
+    low, high = 0.0, 2.0
+    while slope(low) > 0:
+        low, high = low - 2, low
+    while slope(high) < 0:
+        low, high = high, high + 2
+    return unit / math.exp(brentq(slope, low, high, xtol=1e-9))
+
+
+def calibrated(weight: Tensor, features: NDArray, logits: NDArray, temperature: float) -> dict[str, float]:
+    """Of the features, only each example's norm is read."""
+    total = last_layer.curvature_sum(torch.from_numpy(features), torch.from_numpy(logits).double() / temperature)
+    flatness = last_layer.relative_flatness(weight, total / len(logits)).item() / temperature**2
+    return {"calibrated_flatness": flatness, "temperature": temperature}
