@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from types import SimpleNamespace
 
 import pretend_cuda
 import pytest
@@ -94,7 +95,11 @@ def faults():
             following_earlier_jobs,
             "weight tensors differ",
         ),
-        "resumed_run": ("domainbed_sharp.state.isolation.Generators.restore", lambda self: None, "differ"),
+        "resumed_run": (
+            "domainbed_sharp.train.saved_state.Generators",
+            partial(SimpleNamespace, restore=int),
+            "differ",
+        ),
         "same_pictures": ("torch.nn.functional.cross_entropy", other_when_streamed, "differ"),
         "same_measures": ("domainbed_sharp.measures.last_layer.kappa", other_on_a_gpu, "kappa .* on the CPU"),
         "other_arithmetic": ("torch.nn.functional.conv2d", lacking_bf16, "--precision bf16: "),

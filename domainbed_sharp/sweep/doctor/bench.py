@@ -56,7 +56,7 @@ class Bench:
             pixels = generator.integers(120, size=(8, 8, 3)) + 100 * (np.arange(3) == label) + 10 * domain
             Image.fromarray(pixels.astype(np.uint8)).resize((227, 227)).save(folder / f"{index}.jpg")
 
-    def job(self, name: str, hparams: dict[str, Any] = SMALL, steps: int = 20, **more: Any) -> Job:
+    def job(self, name: str, hparams: dict[str, Any] = SMALL, steps: int = 8, **more: Any) -> Job:
         """`more` holds train arguments, or fields of the execution."""
         execution = {key: more.pop(key) for key in list(more) if hasattr(Execution, key)}
         given = {"dataset": "Folders", "data_dir": str(self.root / "data"), "output_dir": str(self.root / name)}
