@@ -80,8 +80,10 @@ def test_from_folders_to_a_zero_shot_row(follow, tmp_path, monkeypatch):
     (tmp_path / "clip.toml").write_text(spec)
     monkeypatch.setitem(SMALLER, "sweep launch", ["--steps", 2, "--skip_confirmation", "--jobs", 1, "--bounds"])
     assert re.search(r"(?s)\| ZeroShot .*\| ERM ", follow("clip").rpartition("0 failed")[2])
+    assert len(list(tmp_path.glob("cache/prefixes/*.bin"))) == 2, "both rows share a file for each domain"
 
 
 def test_from_folders_to_a_certificate(follow, tmp_path):
     image_tree(tmp_path / "PICTURES")
-    assert "error is at most 100.0%" in follow("new-domain", NEW="PICTURES/a")
+    printed = follow("new-domain", NEW="PICTURES/a", **{"clip:ViT-B-32": local_clip(tmp_path / "clip", 0)})
+    assert "error is at most 100.0%" in printed and "disagrees on" in printed

@@ -39,6 +39,8 @@ def analysis(monkeypatch, capsys):
         "flat_minima": 2970,
         "rotated_mnist": 144,
         "pacs_features": 420,
+        "pacs_clip": 96,
+        "office_caltech_dinov2": 72,
         "pacs_fine_tuned": 36,
         "pacs_fine_tuned_further": 72,
         "leave_one_out": 213,
