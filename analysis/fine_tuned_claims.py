@@ -1,4 +1,4 @@
-"""Print the figures of docs/fine-tuned.md, and draw its two pictures.
+"""Print the figures of docs/evidence/fine-tuned.md, and draw its two pictures.
 
 python analysis/fine_tuned_claims.py docs
 

@@ -1,6 +1,6 @@
-"""Print the real-data figures of docs/reproduction.md and docs/bounds.md, and draw the README's figure.
+"""Print the real-data figures of reproduction.md and bounds.md in docs/evidence, and draw their picture.
 
-python analysis/real_claims.py docs/sharpness.png
+python analysis/real_claims.py docs/evidence/sharpness.png
 
 It reads the CSVs beside it, which export_runs.py writes.
 """

@@ -1,4 +1,4 @@
-"""Print the figures of docs/reproduction.md from the CSVs of `dbsharp study`, with 95% t intervals over trials.
+"""Print the figures of docs/evidence/reproduction.md from the CSVs of `dbsharp study` with their intervals.
 
 python analysis/study_claims.py study_output
 """

@@ -34,7 +34,7 @@ class Registry(MutableMapping[str, T]):
                     f"{culprit} failed to load: {describe(error)}. Mend or uninstall its package."
                 ) from error
             if not self._of_classes and not isinstance(loaded, self._base):
-                raise UserError(f"{culprit} must be a {self._base.__name__}. See docs/extending.md.")
+                raise UserError(f"{culprit} must be a {self._base.__name__}. See docs/reference/extending.md.")
             if self._of_classes and not (isinstance(loaded, type) and issubclass(loaded, self._base)):
                 raise UserError(f"{culprit} must be a subclass of {self._base.__name__}.")
             if point.name in self._entries | found or not point.name.isidentifier():

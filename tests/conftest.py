@@ -62,7 +62,7 @@ def few_workers(host, monkeypatch):
 @pytest.fixture(scope="session")
 def test_data():
     if not os.environ.get("DBSHARP_TEST_DATA"):
-        pytest.skip("needs DBSHARP_TEST_DATA, a folder with MNIST, PACS and vlcs_sweep: see docs/architecture.md")
+        pytest.skip("needs DBSHARP_TEST_DATA, a folder with MNIST, PACS and vlcs_sweep; see the manual on tests")
     return Path(os.environ["DBSHARP_TEST_DATA"])
 
 

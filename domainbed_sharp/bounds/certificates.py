@@ -63,7 +63,7 @@ def robust_tight(
 ) -> Bound:
     """L_S + ε + (M/2)(d + B(K, n_T, δ)) on cells that are levels of the loss, where ε is known exactly.
 
-    The cells are right and wrong (ε = 0) or 20 equal bins (ε = M/20). The proof is in docs/bounds.md.
+    The cells are right and wrong (ε = 0) or 20 equal bins (ε = M/20). The proof is in docs/reference/bounds.md.
     """
     check_delta(delta)
     source, target = Tally.of(source_losses, max_loss), Tally.of(target_losses, max_loss)

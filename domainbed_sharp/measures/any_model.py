@@ -29,7 +29,7 @@ _OF_THE_HEAD = ("relative_flatness", "kappa")
 def measure(
     model: Any, batches: Iterable[Any], names: Sequence[str], *, params: Sequence[str] = (), seed: int = 0
 ) -> dict[str, float]:
-    """Each of the measures `names` over `batches`, with NAME_stderr where it has one. See docs/python.md.
+    """Each of the measures `names` over `batches`, with NAME_stderr where it has one. See docs/reference/python.md.
 
     >>> found = measure(torch.nn.Linear(4, 3), [(torch.zeros(5, 4), torch.zeros(5).long())], ["kappa", "loss"])
     >>> sorted(found), found["kappa"]

@@ -15,7 +15,7 @@ from domainbed_sharp.measures.measure import Batches, Measure, with_stderr
 from domainbed_sharp.records.quantities import Quantity
 from domainbed_sharp.state.isolation import forked_generators
 
-MIN_SAMPLES = 128  # of each environment; docs/measures.md has the noise of smaller samples
+MIN_SAMPLES = 128  # of each environment; docs/reference/measures.md has the noise of smaller samples
 
 
 def _flat(tensors: tuple[Tensor, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""What run.json holds. docs/formats.md describes each key."""
+"""What run.json holds. docs/reference/formats.md describes each key."""
 
 import math
 from dataclasses import dataclass, field

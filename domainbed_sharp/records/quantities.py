@@ -18,7 +18,7 @@ CLEAN = "_clean"  # after the name of what was measured without augmentation
 
 @dataclass(frozen=True)
 class Quantity:
-    """docs/extending.md describes each field. Values are comparable only with the same split, version and settings."""
+    """See docs/reference/extending.md. Values are comparable only with the same split, version and settings."""
 
     title: str = ""
     unit: str = ""  # "%" is a share, which is stored as a fraction

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Final
 
 FIRST: Final = 1  # release 0.1.0
-# The revision that brought each correction. docs/departures.md says what they correct.
+# The revision that brought each correction. The changelog says what they correct.
 CORRECTIONS: Final = {
     "reader": 2,
     "inputs": 2,

@@ -21,7 +21,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     flags.add_data_dir(parser)
     flags.add_trust(parser)
     parser.add_argument(
-        "--bn_batches", type=flags.count, default=500, help="to re-estimate a soup's live BatchNorm (default: 500)"
+        "--bn_batches",
+        type=flags.count,
+        help="to re-estimate a soup's live BatchNorm (default: a tenth of the steps, from 20 to 500)",
     )
     args = parser.parse_args(argv)
 

@@ -18,7 +18,7 @@ from domainbed_sharp.scripts import flags
 from domainbed_sharp.scripts.main import main
 
 VALUED: dict[str, tuple[Any, str]] = {
-    "spec": (Path, "a TOML file that describes the sweep; see docs/sweeps.md"),
+    "spec": (Path, "a TOML file that describes the sweep; see docs/reference/sweeps.md"),
     "data_dir": (str, "the folder that holds the datasets"),
     "output_dir": (str, "the sweep's folder"),
     "command_launcher": (str, "local (default), dummy, multi_gpu, slurm, or one of your fork's"),

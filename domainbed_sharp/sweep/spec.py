@@ -109,7 +109,9 @@ def read_spec(path: Path) -> Spec:
     if too_deep(spec):
         raise deep
     if not spec:
-        raise UserError(f"{path} is empty, which would run every algorithm on every dataset. See docs/sweeps.md.")
+        raise UserError(
+            f"{path} is empty, which would run every algorithm on every dataset. See docs/reference/sweeps.md."
+        )
     return spec
 
 

@@ -226,7 +226,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 
 def _misfit(seam: str, why: str) -> UserError:
-    return UserError(f"The seam '{seam}' of this DomainBed does not fit: {why}. See docs/domainbed.md.")
+    return UserError(f"The seam '{seam}' of this DomainBed does not fit: {why}. See docs/reference/domainbed.md.")
 
 
 @contextmanager

@@ -45,7 +45,7 @@ def open_run(
     augment: bool = True,
     trust_code: bool = False,
 ) -> "TrainedRun":
-    """The model, classes and splits of a finished run, ours or plain DomainBed's. See docs/python.md."""
+    """The model, classes and splits of a finished run, ours or plain DomainBed's. See docs/reference/python.md."""
     with trusting_code(trust_code):
         return TrainedRun(RunFolder(folder), data_dir, device, augment)
 

@@ -26,7 +26,7 @@ from domainbed_sharp.results.reading.domainbed_names import _ALGORITHMS
 BACKBONES = {
     "mlp": ("Debug28", {"backbone": "mlp"}),
     "cnn": ("Debug28", {}),
-    # At 16 pixels its last stage would meet torch's wrong bf16 gradient on a CPU; see docs/speed.md.
+    # At 16 pixels its last stage would meet torch's wrong bf16 gradient on a CPU; see docs/reference/speed.md.
     "resnet": ("PACS", {"resnet18": True, "resnet50_augmix": False, "image_size": 32}),
     "transformer": ("PACS", {"backbone": "timm:test_vit", "image_size": 32}),
 }

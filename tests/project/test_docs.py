@@ -11,10 +11,10 @@ from domainbed_sharp.scripts.main import COMMANDS, run
 from domainbed_sharp.sweep import planning
 from domainbed_sharp.sweep.spec import read_spec
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_links(page):
     for link in re.findall(r"\]\((?!https://)([^)\s]+)\)", page.read_text()):
         path, _, anchor = link.partition("#")
@@ -26,10 +26,17 @@ def test_links(page):
     assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
+def test_the_pages_that_the_code_names_are_there():
+    named = {
+        page for path in ROOT.glob("domainbed_sharp/**/*.py") for page in re.findall(r"docs/\S+?\.md", path.read_text())
+    }
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
 @pytest.mark.parametrize(
     "page",
     [slow(p) if p.stem == "analysis" else p for p in PAGES if blocks(p, "bash quick")],
-    ids=lambda page: page.name,
+    ids=lambda page: f"{page.parent.name}/{page.name}",
 )
 def test_quick_commands(page, dbsharp, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -45,7 +52,7 @@ def test_quick_commands(page, dbsharp, tmp_path, monkeypatch):
 
 
 def test_python_examples(capsys):
-    page = ROOT / "docs/python.md"
+    page = ROOT / "docs/reference/python.md"
     for block in blocks(page, "python"):
         exec(block, {})
     assert "certificate" in capsys.readouterr().out
@@ -53,13 +60,13 @@ def test_python_examples(capsys):
 
 
 def test_the_example_spec(host, tmp_path):
-    (tmp_path / "my.toml").write_text(blocks(ROOT / "docs/sweeps.md", "toml")[0])
+    (tmp_path / "my.toml").write_text(blocks(ROOT / "docs/reference/sweeps.md", "toml")[0])
     _, jobs = planning.plan(read_spec(tmp_path / "my.toml"), {"output_dir": str(tmp_path)}, need_data=False)
     assert len(jobs) == 2 * 4 * 3 * (20 + 2 + 20)
 
 
 def test_the_example_extension(tmp_path):
-    page = ROOT / "docs/extending.md"
+    page = ROOT / "docs/reference/extending.md"
     (tmp_path / "my_flat.py").write_text(blocks(page, "python")[0])
     metadata = tmp_path / "my_flat-1.dist-info"
     metadata.mkdir()

@@ -2,8 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
+import timm
+import torch
 from support import ROOT, blocks, command_lines, few_photographs, image_tree, local_clip
 
 from domainbed_sharp import load_results
@@ -40,9 +43,12 @@ def follow(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
 
     def commands(page, **names):
-        for words in (words for block in blocks(ROOT / f"docs/{page}.md", "bash") for words in command_lines(block)):
+        for words in (
+            words for block in blocks(ROOT / f"docs/guides/{page}.md", "bash") for words in command_lines(block)
+        ):
             words = words[: words.index(">")] if ">" in words else words
-            words += [flag for start, flags in SMALLER.items() if " ".join(words).startswith(start) for flag in flags]
+            starts = [start for start in SMALLER if " ".join(words).startswith(start) and "ZeroShot" not in words]
+            words += [flag for start in starts for flag in SMALLER[start]]
             assert run([str(names.get(word, word)) for word in words]) == 0, (words, capsys.readouterr().err)
         return capsys.readouterr().out
 
@@ -57,7 +63,7 @@ def test_from_a_fork_to_a_paper(checkout, test_data, follow, tmp_path, monkeypat
     runs = load_results("OUT").query("last and test_env == 0 and hparams_seed == 0").set_index("algorithm")["run"]
     assert "CORAL [ensemble]" in runs
     assert "SWAD (ours)" in follow("paper", ERM_RUN=runs["ERM"], SWAD_RUN=runs["SWAD"])
-    exec(blocks(ROOT / "docs/paper.md", "python")[0], {})
+    exec(blocks(ROOT / "docs/guides/paper.md", "python")[0], {})
     assert all((tmp_path / name).stat().st_size for name in ("mine.pdf", "lr.pdf", "line/landscape.pdf"))
     assert "-- adaptive_worst" in follow("choosing", OUT=runs["SWAD"])
     for path in (tmp_path / runs["ERM"]).iterdir():
@@ -66,24 +72,34 @@ def test_from_a_fork_to_a_paper(checkout, test_data, follow, tmp_path, monkeypat
     assert "1 runs measured" in follow("existing-sweep", SWEEP=runs["ERM"], doctor="list", **fork)
 
 
-def test_a_spec_for_gpus_and_slurm(checkout, follow, tmp_path, monkeypatch):
+def test_a_spec_for_gpus_and_slurm(checkout, test_data, follow, tmp_path, monkeypatch):
     """The launchers themselves have tests of their own."""
     monkeypatch.setenv("DOMAINBED_PATH", str(checkout.root))
-    (tmp_path / "pacs.toml").write_text(blocks(ROOT / "docs/fast-sweeps.md", "toml")[0])
+    (tmp_path / "pacs.toml").write_text(blocks(ROOT / "docs/guides/fast-sweeps.md", "toml")[0])
     (tmp_path / "OUT").mkdir()
+    few_photographs(test_data, tmp_path / "DATA")
+    monkeypatch.setitem(SMALLER, "sweep launch", [*SMALLER["sweep launch"], "--steps", 3, "--checkpoint_freq", 1])
     assert follow("fast-sweeps", multi_gpu="dummy", slurm="dummy").count("grid_search") == 3 * 2 * 4 * 2
+    assert load_results("BUDGET").groupby("run")["cut"].any().sum() == 2 * 4
 
 
 def test_from_folders_to_a_zero_shot_row(follow, tmp_path, monkeypatch):
     image_tree(tmp_path / "PICTURES", domains="ab")
-    spec = blocks(ROOT / "docs/clip.md", "toml")[0].replace("clip:ViT-B-32", local_clip(tmp_path / "clip", 0))
+    spec = blocks(ROOT / "docs/guides/clip.md", "toml")[0].replace("clip:ViT-B-32", local_clip(tmp_path / "clip", 0))
     (tmp_path / "clip.toml").write_text(spec)
     monkeypatch.setitem(SMALLER, "sweep launch", ["--steps", 2, "--skip_confirmation", "--jobs", 1, "--bounds"])
-    assert re.search(r"(?s)\| ZeroShot .*\| ERM ", follow("clip").rpartition("0 failed")[2])
+    assert re.search(r"(?s)\| ZeroShot .*\| ERM .*lora:2", follow("clip").rpartition("0 failed")[2])
     assert len(list(tmp_path.glob("cache/prefixes/*.bin"))) == 2, "both rows share a file for each domain"
 
 
 def test_from_folders_to_a_certificate(follow, tmp_path):
     image_tree(tmp_path / "PICTURES")
+    lines = ["path,label,domain,split"]
+    for path in sorted(Path("PICTURES").glob("*/*/*")):
+        split = "test" if path.parts[1] == "c" else "val" if path.stem == "0" else "train"
+        lines.append(f"{path},{path.parts[2]},{path.parts[1]},{split}")
+    Path("manifest.csv").write_text("\n".join(lines))
+    torch.save(timm.create_model("resnet18", num_classes=2).state_dict(), "mine.pt")
     printed = follow("new-domain", NEW="PICTURES/a", **{"clip:ViT-B-32": local_clip(tmp_path / "clip", 0)})
+    assert "Macro-F1" in printed and Path("MINE/done").exists()
     assert "error is at most 100.0%" in printed and "disagrees on" in printed

@@ -113,7 +113,7 @@ def test_the_manual_has_the_figures_of_the_committed_runs(analysis, tmp_path):
 
 
 def test_the_page_on_fine_tuning_has_the_figures_of_the_committed_runs(analysis, tmp_path):
-    page = (ROOT / "docs/fine-tuned.md").read_text()
+    page = (ROOT / "docs/evidence/fine-tuned.md").read_text()
     printed = analysis("fine_tuned_claims", tmp_path)
     figures = [" ".join(line.rpartition(": ")[2].split()) for line in printed.splitlines()]
     assert len(figures) > 40 and [figure for figure in figures if figure not in " ".join(page.split())] == []
@@ -137,5 +137,5 @@ def test_the_paired_regret_is_the_difference_of_the_means(analysis, tmp_path):
 def test_the_manual_has_the_figures_of_the_label_free_benchmark(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     runpy.run_path(str(ROOT / "benchmarks/label_free.py"))["show"](pd.read_csv(ROOT / "benchmarks/label_free.csv"))
-    lines, manual = capsys.readouterr().out.splitlines(), (ROOT / "docs/bounds.md").read_text()
+    lines, manual = capsys.readouterr().out.splitlines(), (ROOT / "docs/reference/bounds.md").read_text()
     assert len(lines) > 20 and [line for line in lines if line.startswith("|") and line not in manual] == []

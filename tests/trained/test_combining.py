@@ -236,6 +236,10 @@ def test_live_batch_norm_is_estimated_again(host, dbsharp, tmp_path, frozen):
     for count, stale in ((2, False), (3, not frozen)):
         again = dbsharp("combine", "--input_dir", tmp_path, "--method", "soup", "ensemble", "--bn_batches", count)
         assert f"{stale:d} made again" in again.out
+    for stale in (not frozen, False):
+        assert f"{stale:d} made again" in dbsharp("combine", "--input_dir", tmp_path, "--method", "soup").out
+    described = json.loads((made(tmp_path, "soup") / "run.json").read_text())
+    assert described["combined"].get("bn_batches") == (None if frozen else 20)
 
 
 def test_runs_that_were_dealt_other_digits_are_refused(host, mnist, dbsharp, tmp_path):

@@ -160,7 +160,7 @@ def with_warnings(table: pd.DataFrame, found: list[WarningRecord], earlier: pd.D
 
 
 def load_results(directory: Directories, *, include_unfinished: bool = False) -> pd.DataFrame:
-    """A row for each run, checkpoint and test environment of one or several sweeps. See docs/python.md.
+    """A row for each run, checkpoint and test environment of one or several sweeps. See docs/reference/python.md.
 
     Its warnings are printed on standard error, and kept in `attrs["warnings"]`.
     """

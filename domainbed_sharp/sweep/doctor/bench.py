@@ -26,7 +26,7 @@ N_DOMAINS, N_CLASSES, PER_CLASS = 3, 3, 12
 SMALL = {"backbone": f"python:{__name__}:small_network", "image_size": 32, "batch_size": 8, "lr": 0.003}
 
 
-def small_network() -> nn.Module:
+def small_network() -> nn.Sequential:
     first = [nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), nn.ReLU()]
     return nn.Sequential(*first, nn.Conv2d(8, 16, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(144, N_CLASSES))
 
@@ -59,7 +59,11 @@ class Bench:
     def job(self, name: str, hparams: dict[str, Any] = SMALL, steps: int = 8, **more: Any) -> Job:
         """`more` holds train arguments, or fields of the execution."""
         execution = {key: more.pop(key) for key in list(more) if hasattr(Execution, key)}
-        given = {"dataset": "Folders", "data_dir": str(self.root / "data"), "output_dir": str(self.root / name)}
+        given: dict[str, Any] = {
+            "dataset": "Folders",
+            "data_dir": str(self.root / "data"),
+            "output_dir": str(self.root / name),
+        }
         given |= {"hparams": json.dumps(hparams), "steps": steps, "checkpoint_freq": steps // 2, **more}
         return Job(given, replace(Execution("standalone", fast=True), **execution), HookSettings(bounds=("binomial",)))
 

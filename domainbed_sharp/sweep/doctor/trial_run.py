@@ -79,5 +79,5 @@ def _explained(error: Exception, root: Path) -> str:
     return (
         f"{describe(error).splitlines()[0]}{where}\n  If the checkout fails there without the plugin too, mend "
         "that line, or "
-        "install the versions that it was written for. Otherwise see the seams in docs/domainbed.md."
+        "install the versions that it was written for. Otherwise see the seams in docs/reference/domainbed.md."
     )

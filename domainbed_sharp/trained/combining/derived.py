@@ -37,7 +37,7 @@ def derive(group: Group, method: str, folder: RunFolder, data_dir: str | None, d
         raise RunFailed("Each of its runs diverged, or kept no weights.")
     (first, leader), *others = runs.items()
     trained = TrainedRun(RunFolder(leader.path), data_dir, device, weights=first)
-    step = max(int(run.steps[-1]) for run in group.runs)
+    step = group.last_step
     args = trained.args | {
         "hparams_seed": 0,
         "output_dir": "",

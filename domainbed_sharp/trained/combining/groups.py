@@ -28,6 +28,10 @@ class Group:
         return f"{self.label} on {run.slot.dataset} {targets}, trial {run.slot.trial_seed}"
 
     @property
+    def last_step(self) -> int:
+        return max(int(run.steps[-1]) for run in self.runs)
+
+    @property
     def seeds(self) -> list[Any]:
         return [seeds_of(train_args(run), run.description.executed) for run in self.runs]
 

@@ -25,9 +25,12 @@ from domainbed_sharp.trained.combining.derived import derive
 from domainbed_sharp.trained.combining.groups import Group, groups_of, problems, train_args
 
 ABSENT = ("failed", "unfinished", "missing")  # kinds of warning, which are given before the work
+FEWEST_BATCHES, MOST_BATCHES = 20, 500  # for a soup's BatchNorm; a momentum of 0.1 averages over about the fewest
 
 
-def combine(root: Path, methods: list[str], algorithms: list[str] | None, data_dir: str | None, bn_batches: int) -> int:
+def combine(
+    root: Path, methods: list[str], algorithms: list[str] | None, data_dir: str | None, bn_batches: int | None
+) -> int:
     """The exit status. What the records show to be wrong is refused before anything is written."""
     results = read_results(root)
     every = list(groups_of(results.rows, algorithms))
@@ -78,18 +81,23 @@ def _earlier(root: Path, method: str, rows: list[LabelledRow]) -> dict[str, RunD
     return orphans | found
 
 
-def _what_changed(made: RunData, group: Group, bn_batches: int) -> str | None:
+def _usual_batches(group: Group) -> int:
+    return min(max(FEWEST_BATCHES, group.last_step // 10), MOST_BATCHES)
+
+
+def _what_changed(made: RunData, group: Group, bn_batches: int | None) -> str | None:
     assert made.description.combined
     if not made.finished:
         return "it was not finished"
-    if made.description.combined.bn_batches not in (None, bn_batches):
+    enough = [bn_batches] if bn_batches else [_usual_batches(group), MOST_BATCHES]
+    if made.description.combined.bn_batches not in (None, *enough):
         return "--bn_batches has changed"
     code = get_catalogue(made.description.engine).code_prints(train_args(group.runs[0]))
     return changed_members(made, group.runs) or what_was_edited(made.description.inputs, code)
 
 
 def _update(
-    root: Path, group: Group, method: str, earlier: dict[str, RunData], data_dir: str | None, bn_batches: int
+    root: Path, group: Group, method: str, earlier: dict[str, RunData], data_dir: str | None, bn_batches: int | None
 ) -> str:
     made = [earlier[run.path] for run in group.runs if run.path in earlier]
     old = max(made, key=lambda each: len(members_among(each, group.runs)), default=None)
@@ -102,7 +110,7 @@ def _update(
     shutil.rmtree(aside, ignore_errors=True)
     aside.mkdir()
     try:
-        derive(group, method, RunFolder(aside), data_dir, default_device(), bn_batches)
+        derive(group, method, RunFolder(aside), data_dir, default_device(), bn_batches or _usual_batches(group))
         with folder.claim():
             _replace(folder, aside)
     finally:
