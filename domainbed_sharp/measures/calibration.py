@@ -46,7 +46,7 @@ def fitted_temperature(logits: NDArray, labels: NDArray) -> float:
         raise NoTemperature("the model is near chance on the held-out examples, where every model would look flat.")
     if true == 0:
         raise NoTemperature("the model makes no error on the held-out examples, so no temperature is the best.")
-    unit = -behind.mean()
+    unit = -float(behind.mean())
 
     def slope(log_a: float) -> float:
         odds = np.exp(behind * (math.exp(log_a) / unit))

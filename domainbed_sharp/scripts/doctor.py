@@ -2,7 +2,7 @@
 
 With --device it examines a GPU instead. That takes about five minutes, and needs no checkout, data or download.
 
-examples:
+example:
   dbsharp doctor
   dbsharp doctor --device
 """

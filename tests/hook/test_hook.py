@@ -122,8 +122,9 @@ def test_a_subsample_is_counted_at_its_true_size(dbsharp, tmp_path, monkeypatch)
 
 def test_a_diverged_model_gets_nulls_with_the_reason(dbsharp, tmp_path):
     dbsharp("train", *TINY, "--hparams", '{"lr": 1e30}', "--output_dir", tmp_path)
+    end = rows(tmp_path / "results.jsonl")[-1]["step"]
     for name, column in (("sharpness.jsonl", "kappa"), ("bounds.jsonl", "value")):
-        last = [row for row in rows(tmp_path / name) if row["step"] == 11]
+        last = [row for row in rows(tmp_path / name) if row["step"] == end]
         assert last and all(row[column] is None and "diverged" in row["reason"] for row in last)
     assert "diverged" in dbsharp("collect_results", "--input_dir", tmp_path, "--selection", "last").out
 

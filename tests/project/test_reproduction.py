@@ -6,7 +6,7 @@ import runpy
 
 import pandas as pd
 import pytest
-from support import ROOT, TINY, few_photographs, level, made_up_camelyon, slow, write_run
+from support import ROOT, TINY, few_photographs, image_tree, level, made_up_camelyon, slow, write_run
 
 from domainbed_sharp import load_results
 from domainbed_sharp.sweep import planning
@@ -60,7 +60,10 @@ def analysis(monkeypatch, capsys):
     }.items(),
 )
 def test_shipped_specs(host, tmp_path, name, count):
-    _, jobs = planning.plan(read_spec(ROOT / f"sweeps/{name}.toml"), {"output_dir": str(tmp_path)}, need_data=False)
+    flags = {"output_dir": str(tmp_path / "out")}
+    if name.startswith("office_caltech"):
+        flags["data_dir"] = str(image_tree(tmp_path / "data", domains="acdw"))
+    _, jobs = planning.plan(read_spec(ROOT / f"sweeps/{name}.toml"), flags, need_data=False)
     assert len(jobs) == count
     if name in ("swad", "sagm", "miro_swad", "diwa", "eoa"):
         assert {job.execution.loop for job in jobs} == {"native"}
@@ -105,7 +108,7 @@ def test_the_export_selects_among_the_draws_that_all_algorithms_have(analysis, t
 
 
 def test_the_manual_has_the_figures_of_the_committed_runs(analysis, tmp_path):
-    manual = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("reproduction", "bounds"))
+    manual = "".join((ROOT / f"docs/evidence/{name}.md").read_text() for name in ("reproduction", "bounds"))
     printed = analysis("real_claims", tmp_path / "figure.png")
     figures = [line.rpartition(": ")[2] for line in printed.splitlines()]
     assert len(figures) > 30 and [figure for figure in figures if figure not in manual] == []
@@ -137,5 +140,5 @@ def test_the_paired_regret_is_the_difference_of_the_means(analysis, tmp_path):
 def test_the_manual_has_the_figures_of_the_label_free_benchmark(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     runpy.run_path(str(ROOT / "benchmarks/label_free.py"))["show"](pd.read_csv(ROOT / "benchmarks/label_free.csv"))
-    lines, manual = capsys.readouterr().out.splitlines(), (ROOT / "docs/reference/bounds.md").read_text()
+    lines, manual = capsys.readouterr().out.splitlines(), (ROOT / "docs/evidence/bounds.md").read_text()
     assert len(lines) > 20 and [line for line in lines if line.startswith("|") and line not in manual] == []

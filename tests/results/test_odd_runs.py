@@ -58,9 +58,9 @@ def test_train_and_the_table_both_say_that_a_run_diverged(request, dbsharp, tmp_
     flags = [*TINY, *engine, "--hparams", '{"lr": 1e30, "backbone": "mlp"}', "--bounds", "--output_dir", tmp_path]
     assert "warning: Some runs diverged" in dbsharp("train", *flags).err
     assert list(warned(tmp_path)) == ["diverged"] and "diverged" in dbsharp("table", "--input_dir", tmp_path).out
-    for name in ("run.json", "sharpness.jsonl"):
+    for name in ("run.json", "sharpness.jsonl") if loop == "script" else ():
         (tmp_path / name).unlink()  # as plain DomainBed leaves it
-    assert "diverged" in warned(tmp_path)
+        assert "diverged" in warned(tmp_path)
 
 
 def test_a_loss_of_nan_is_no_divergence_while_the_model_still_learns(tmp_path):

@@ -191,11 +191,12 @@ def test_the_report_opens_with_its_findings(sweep, dbsharp, tmp_path):
     dbsharp("report", "--input_dir", sweep, "--output", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert re.findall("<h2>(.*?)</h2>", page)[0] == "Findings"
-    best, lead, flatter, flatness, bound, care = re.findall("<li>(.*?)</li>", page.partition("<h2>Warnings")[0])
+    found = re.findall("<li>(.*?)</li>", page.partition("<h2>Warnings")[0])
+    best, lead, flatter, flatness, answer, bound, care = found
     assert best.startswith("SAM is the best here, with a mean accuracy of 69.6%")
     assert lead.startswith("Its lead over ERM is +10.1 points") and "beyond noise" in lead
     assert "no clear link" in flatness and "108 of 108" in bound and care.endswith("(see w1 below).")
-    assert flatter.startswith("SAM is clearly flatter")
+    assert flatter.startswith("SAM is clearly flatter") and "flatness" in answer.lower()
 
 
 def test_a_bound_is_compared_in_points(dbsharp, tmp_path):

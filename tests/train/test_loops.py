@@ -142,9 +142,9 @@ def test_a_composite_loads_its_own_state_and_trains_on_undisturbed(dbsharp, tmp_
     dbsharp(*flags, tmp_path / "a")
     checkpoint = Hook.checkpoint
 
-    def reload(hook, step):
+    def reload(hook, step, **more):
         hook.run.algorithm.load_state_dict(hook.run.algorithm.state_dict())
-        return checkpoint(hook, step)
+        return checkpoint(hook, step, **more)
 
     monkeypatch.setattr(Hook, "checkpoint", reload)
     dbsharp(*flags, tmp_path / "b")
