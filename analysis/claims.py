@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from domainbed_sharp.hook.bound_rows import BOUNDS
+from domainbed_sharp.bounds.registered import BOUNDS
 from domainbed_sharp.results import compare, correlate
-from domainbed_sharp.results.prediction import bound_coverage
-from domainbed_sharp.results.statistics import t_interval
+from domainbed_sharp.results.analysis.prediction import bound_coverage
+from domainbed_sharp.results.analysis.statistics import t_interval
 
 MEASURE = "relative_flatness"
 
@@ -33,11 +33,11 @@ def table(header, rows):
     print("", lines[0], "|---" * len(header) + "|", *lines[1:], sep="\n")
 
 
-def tau(runs, scope="within", prefix=""):
+def tau(runs, scope="within", prefix="", measure=MEASURE):
     """With the bootstrap interval of `correlate`, or where the draws are too few, a t interval over environments."""
 
     def found(part):
-        return correlate(part, [MEASURE]).query(f"scope == '{scope}'").iloc[0]
+        return correlate(part, [measure]).query(f"scope == '{scope}'").iloc[0]
 
     mean, low, high = found(runs)[[f"{prefix}tau", f"{prefix}low", f"{prefix}high"]]
     if pd.isna(low):

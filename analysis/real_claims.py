@@ -9,9 +9,9 @@ import sys
 
 from claims import MEASURE, against_iid, algorithms, coverage, read, table, tau
 
-from domainbed_sharp.results import plotting
-from domainbed_sharp.results.selection import RULES
+from domainbed_sharp.results.figures import plotting
 
+RULES = ["iid", "loo", "oracle", "last", "flat"]
 LABEL_FREE = ["worst_source", "pac_bayes", "zhao", "rsc", "robust_sharpness"]
 
 

@@ -14,7 +14,7 @@ import torch
 
 from domainbed_sharp import load_results
 from domainbed_sharp.results import select
-from domainbed_sharp.results.statistics import t_interval
+from domainbed_sharp.results.analysis.statistics import t_interval
 
 KEEP, SHARE = 4, 0.2
 SWEEP = """

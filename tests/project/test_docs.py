@@ -101,7 +101,16 @@ print(sorted({"torch", "pandas", "numpy"} & set(sys.modules)))
 def test_the_demo_prints_its_table_and_writes_the_report(dbsharp, tmp_path, monkeypatch):
     from domainbed_sharp.scripts import demo
 
-    smaller = ["--steps", "2", "--n_trials", "1", "--algorithms", "ERM", "--bounds", "robust"]
-    monkeypatch.setattr(demo, "SWEEP", [*demo.SWEEP, *smaller])
-    assert "-- relative_flatness\nERM" in dbsharp("demo", "--output_dir", tmp_path).out
-    assert (tmp_path / "report.html").exists()
+    smaller = demo.SPEC.replace("n_trials = 8", "n_trials = 1").replace("1001", "30").replace('"SAM", "SWAD"', '"SAM"')
+    monkeypatch.setattr(demo, "SPEC", smaller)
+    printed = dbsharp("demo", "--output_dir", tmp_path).out
+    accuracy = load_results(tmp_path).query("last and algorithm == 'SAM'")["accuracy"].item()
+    assert re.search(rf"\nSAM +{accuracy:.1%} ", printed) and "is the best here" in printed
+    assert printed.endswith(f"{tmp_path / 'report.html'}.\n") and (tmp_path / "report.html").exists()
+
+
+@pytest.mark.whole
+def test_the_whole_demo_has_no_warning_and_no_vacuous_bound(dbsharp, tmp_path):
+    printed = dbsharp("demo", "--output_dir", tmp_path)
+    assert "warning" not in printed.err and "The sweep gives no warning." in printed.out
+    assert all(row["value"] < 1 for path in tmp_path.glob("*/bounds.jsonl") for row in rows(path))

@@ -20,7 +20,7 @@ from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.results.analysis import comparison
 from domainbed_sharp.results.analysis.correlation import one_per_run
 from domainbed_sharp.results.analysis.frame import Results
-from domainbed_sharp.results.analysis.prediction import predict
+from domainbed_sharp.results.analysis.prediction import Prediction, predict
 from domainbed_sharp.results.analysis.selection import trained
 from domainbed_sharp.results.figures import details, layouts, plotting
 from domainbed_sharp.results.figures.layouts import Options
@@ -43,11 +43,10 @@ PLOTS = {
 CURVE_KEYS = ("algorithm", "test_env", "hparams_seed", "step")
 
 
-def write_report(
-    results: Results, output: Path, baseline: str | None = None, selection: str = "iid", figures_dir: Path | None = None
-) -> list[WarningRecord]:
+def analysed(
+    results: Results, baseline: str | None, selection: str
+) -> tuple[pd.DataFrame | None, Prediction | None, list[WarningRecord]]:
     """Without a `baseline` it is ERM, and the comparison is left out where there is nothing to compare."""
-    metrics = results.metrics(None, results.main_metrics)
     pairs, found = None, list[WarningRecord]()
     try:
         shown = results.metrics(None, comparison.DEFAULT_METRICS)
@@ -56,8 +55,15 @@ def write_report(
         if baseline:
             raise
     prediction = predict(results, None, "last") if results.measures else None
-    warnings = results.warnings_under(results.rules, [*found, *(prediction.warnings if prediction else ())])
+    found = [*found, *(prediction.warnings if prediction else ())]
+    return pairs, prediction, results.warnings_under(results.rules, found)
 
+
+def write_report(
+    results: Results, output: Path, baseline: str | None = None, selection: str = "iid", figures_dir: Path | None = None
+) -> list[WarningRecord]:
+    metrics = results.metrics(None, results.main_metrics)
+    pairs, prediction, warnings = analysed(results, baseline, selection)
     rules = {rule: result_tables(results, summaries_of(results, [rule], metrics), warnings) for rule in results.rules}
     compared = Document(notes=["No algorithm can be paired with ERM. Name a --baseline."])
     compared = compared if pairs is None else comparison_tables(results, pairs, selection, warnings)
