@@ -2,9 +2,10 @@
 
     python benchmarks/judged_labels.py OUT DATA/PACS OFFICE_CALTECH
 
-It trains the models into OUT unless they are there: for each target, a small network on ResNet-18's features, a probe
-on CLIP ViT-B/32, and zero-shot CLIP, which is the good judge. The useless judge names a class at random. The folder
-is the target's in-split, and each slack is a mean over 300 samples of it. The rows go to judged_labels.csv.
+It trains the models into OUT unless they are there: for each target, a small network on ResNet-18's features, CLIP
+ViT-B/32 with its last block tuned, and zero-shot CLIP, which is the good judge. The useless judge names a class at
+random. The folder is the target's in-split, and each slack is a mean over 300 samples of it. The rows go to
+judged_labels.csv.
 """
 
 import json
@@ -25,10 +26,10 @@ from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.scripts.main import run
 
 DELTA, LABELS, SAMPLES = 0.05, (25, 50, 100, 200), 300
-CLIP = {"backbone": "clip:ViT-B-32", "head": "text", "tune": "head", "data_augmentation": False, "lr": 1e-3}
+CLIP = {"backbone": "clip:ViT-B-32", "head": "fixed_text", "tune": "last:1", "data_augmentation": False}
 MODELS = {
     "ResNet-18": ("ERM", {"frozen_features": "timm:resnet18.a1_in1k", "lr": 1e-3}),
-    "CLIP probe": ("ERM", CLIP),
+    "tuned CLIP": ("ERM", CLIP | {"optimizer": "adamw", "schedule": "cosine", "lr": 3e-5, "batch_size": 8}),
     "zero-shot": ("ZeroShot", CLIP),
 }
 
@@ -36,7 +37,14 @@ MODELS = {
 def trained(out, data, algorithm, hparams):
     """By target, the last checkpoint's row of the results."""
     flags = ["--engine=standalone", "--datasets=Folders", f"--data_dir={data}", f"--algorithms={algorithm}", "--fast"]
-    flags += ["--n_trials=1", "--n_hparams=1", "--single_test_envs", "--steps=501", "--bounds=atc"]
+    flags += [
+        "--n_trials=1",
+        "--n_hparams=1",
+        "--single_test_envs",
+        "--steps=301",
+        "--checkpoint_freq=300",
+        "--bounds=atc",
+    ]
     assert not run(
         ["sweep", "launch", *flags, f"--hparams={json.dumps(hparams)}", f"--output_dir={out}", "--skip_confirmation"]
     )

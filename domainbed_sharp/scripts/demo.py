@@ -46,7 +46,7 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     results = read_results([folder])
     show(write_report(results, report := folder / "report.html", selection=SELECTION))
     chosen = results.selected(SELECTION).groupby("algorithm", sort=False)[METRICS].mean()
-    print(f"\n{INTRODUCTION} These are means over the trials.\n")
+    print(f"\n{INTRODUCTION}\nThese are means over the trials.\n")
     print(f"{'':6}{'Accuracy':>10}{'Sharpness':>12}{'Calibrated':>13}{'Limit on the error, without labels':>37}")
     for name, accuracy, sharpness, calibrated, limit in chosen.itertuples():
         print(f"{name:6}{accuracy:10.1%}{sharpness:12.2f}{calibrated:13.2f}{limit:37.1%}")
