@@ -1,6 +1,6 @@
 """What caching the frozen blocks buys on CLIP ViT-B/32 with tune "last:1", on one thread.
 
-    python benchmarks/frozen_cost.py DATA_DIR
+    python benchmarks/frozen_cost.py DATA_DIR [steps] [run] [sizes]
 
 The first use fills the cache, for all of PACS and for every tenth picture, and that is not timed.
 """
@@ -22,7 +22,15 @@ from domainbed_sharp.networks.class_token import class_token_forward
 STEPS, EVERY, BATCH = 301, 60, 8
 HPARAMS = {"backbone": "clip:ViT-B-32", "head": "fixed_text", "tune": "last:1", "data_augmentation": False}
 HPARAMS |= {"optimizer": "adamw", "schedule": "cosine", "lr": 1e-5, "batch_size": BATCH}
-MAIN = "import sys; from domainbed_sharp.scripts.main import run; sys.exit(run(sys.argv[1:]))"
+# A sweep's worker has imported all this before its first run.
+MAIN = """import sys, time, open_clip, timm
+from domainbed_sharp.catalogues import get_catalogue
+from domainbed_sharp.scripts.main import run
+get_catalogue("domainbed")
+start = time.perf_counter()
+assert run(sys.argv[1:]) == 0
+open(sys.argv[-1] + ".seconds", "w").write(str(time.perf_counter() - start))
+"""
 UNCACHED = "from domainbed_sharp.train import attempt; attempt.cache_prefix = lambda *_, **__: False; "
 
 
@@ -71,12 +79,7 @@ def bare_seconds(n_pictures, n_checkpoints):
     return time.perf_counter() - start
 
 
-torch.set_num_threads(1)
-data = Path(sys.argv[1])
-with tempfile.TemporaryDirectory() as scratch:
-    few, fewer = tenth(data, Path(scratch, "few")), tenth(data, Path(scratch, "fewer"), 100)
-    for each in (data, few):
-        train(each, 1)
+def steps():
     runs = {
         "cached": train(fewer, 21),
         "uncached": train(fewer, 21, UNCACHED),
@@ -91,9 +94,28 @@ with tempfile.TemporaryDirectory() as scratch:
     losses = [runs[name][1][-1]["loss"] for name in ("cached", "uncached")]
     print(f"After 21 steps the logits differ by at most {(a - b).abs().max():.1e}; the losses are {losses}.")
 
-    _, records, seconds, peak = train(data, STEPS)
+
+def run():
+    train(data, 1)
+    folder, records, whole, _ = train(data, STEPS)
+    seconds = float(Path(f"{folder}.seconds").read_text())
     bare = bare_seconds(len(list(data.glob("PACS/*/*/*"))), len(records))
     print(f"A whole run takes {seconds:.1f} s, {seconds / bare:.2f} times its bare arithmetic of {bare:.1f} s.")
-    print(f"It peaks at {peak:.2f} GB, and on a tenth of the pictures at {train(few, STEPS)[3]:.2f} GB.")
+    print(f"With Python's start and the imports it takes {whole:.1f} s, or {whole / bare:.2f} times.")
+
+
+def sizes():
+    train(few, 1)
+    whole, part = (train(each, EVERY + 1)[3] for each in (data, few))
+    print(f"A run peaks at {whole:.2f} GB, and on a tenth of the pictures at {part:.2f} GB.")
     folder = train(fewer, 2, tune="lora:4")[0]
     print(f"A run with LoRA of rank 4 stores {sum(file.stat().st_size for file in folder.iterdir()) / 1e6:.1f} MB.")
+
+
+torch.set_num_threads(1)
+data = Path(sys.argv[1])
+with tempfile.TemporaryDirectory() as scratch:
+    few, fewer = tenth(data, Path(scratch, "few")), tenth(data, Path(scratch, "fewer"), 100)
+    for part in (steps, run, sizes):
+        if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
+            part()

@@ -36,7 +36,10 @@ MODELS = {
 
 def trained(out, data, algorithm, hparams):
     """By target, the last checkpoint's row of the results."""
-    flags = ["--engine=standalone", "--datasets=Folders", f"--data_dir={data}", f"--algorithms={algorithm}", "--fast"]
+    flags = ["--engine=standalone", "--datasets=Folders", f"--data_dir={data}"]
+    if data.name == "PACS" and "backbone" in hparams:  # the same splits, and the cache of sweeps/pacs_clip.toml
+        flags = ["--datasets=PACS", f"--data_dir={data.parent}"]
+    flags += [f"--algorithms={algorithm}", "--fast"]
     flags += [
         "--n_trials=1",
         "--n_hparams=1",
@@ -48,7 +51,7 @@ def trained(out, data, algorithm, hparams):
     assert not run(
         ["sweep", "launch", *flags, f"--hparams={json.dumps(hparams)}", f"--output_dir={out}", "--skip_confirmation"]
     )
-    return load_results(out).query("last").set_index("test_env_name")
+    return load_results(out).query("last").set_index("test_env")
 
 
 @torch.no_grad()
@@ -93,7 +96,8 @@ for data in map(Path, sys.argv[2:]):
             (ours, same), (ours_held_out, _) = answers(runs[model].loc[target, "run"])
             assert (same == y).all()
             better = (theirs_held_out != y_held_out).sum() < (ours_held_out != y_held_out).sum()
-            about = {"dataset": data.name, "target": target, "model": model, "error": (ours != y).mean()}
+            about = {"dataset": data.name, "target": runs["ResNet-18"].loc[target, "test_env_name"], "model": model}
+            about["error"] = (ours != y).mean()
             about["atc_off"] = abs(runs[model].loc[target, "atc"] - about["error"])
             about |= {"judge_off": abs((ours != theirs).mean() - about["error"]), "flagged": not better}
             judges = {"none": (None, False), "CLIP": (ours != theirs, better), "useless": (ours != random, False)}

@@ -60,6 +60,16 @@ def write_manifest(root, labels, n_domains):
     return str(path)
 
 
+def train(file, steps, *more):
+    """The run's seconds and its last record. It has a checkpoint at its first and its last step."""
+    folder, start = Path(tempfile.mkdtemp(dir=root)), time.perf_counter()
+    flags = ["train", "--engine=standalone", "--dataset=Manifest", f"--data_dir={file}", f"--checkpoint_freq={steps}"]
+    flags.append("--hparams=" + json.dumps({"backbone": "cnn", "image_size": 16, "data_augmentation": False}))
+    with redirect_stdout(io.StringIO()):
+        assert run([*flags, f"--steps={steps}", f"--output_dir={folder}", *more]) == 0
+    return time.perf_counter() - start, json.loads((folder / "results.jsonl").read_text().splitlines()[-1])
+
+
 torch.set_num_threads(1)
 for owner, name in ((Hook, "checkpoint"), (Hook, "measure"), (Readout, "add"), (Readout, "close")):
     timed(owner, name)
@@ -67,21 +77,18 @@ with tempfile.TemporaryDirectory() as scratch:
     root, labels = Path(scratch), np.random.default_rng(0).integers(CLASSES, size=ROWS).tolist()
     os.environ["DBSHARP_CACHE"] = str(root / "cache")
     write_pictures(root, labels)
-    for n_domains in (4, 300):
-        file, start = write_manifest(root, labels, n_domains), time.perf_counter()
+    files = {n_domains: write_manifest(root, labels, n_domains) for n_domains in (4, 300)}
+    for file in files.values():
+        train(file, 1, "--eval_samples=100", "--bounds")
+    print("The caches are full, and the timing begins.", flush=True)
+    for n_domains, file in files.items():
+        start = time.perf_counter()
         Manifest.read_table(file)
-        print(f"{n_domains} domains: read in {time.perf_counter() - start:.1f} s.")
-        flags = ["train", "--engine=standalone", "--dataset=Manifest", f"--data_dir={file}", "--checkpoint_freq=2500"]
-        flags.append("--hparams=" + json.dumps({"backbone": "cnn", "image_size": 16, "data_augmentation": False}))
-        for steps in (1, STEPS):  # the first run fills the cache
-            spent.clear()
-            folder, start = root / f"run{n_domains}_{steps}", time.perf_counter()
-            with redirect_stdout(io.StringIO()):
-                assert run([*flags, f"--steps={steps}", f"--output_dir={folder}"]) == 0
-        whole, lines = time.perf_counter() - start, (folder / "results.jsonl").read_text().splitlines()
+        read = time.perf_counter() - start
+        _, record = train(file, 501, "--eval_samples=100", "--bounds")
         print(
-            f"  A step takes {1000 * json.loads(lines[-1])['step_time']:.1f} ms, and a record {len(lines[-1])} bytes."
+            f"{n_domains} domains: read in {read:.1f} s. A step takes {1000 * record['step_time']:.1f} ms.", flush=True
         )
-        print(
-            f"  The hook takes {spent['hook']:.1f} s of the run's {whole:.0f} s, which is {spent['hook'] / whole:.1%}."
-        )
+    spent.clear()
+    whole, _ = train(files[300], STEPS)
+    print(f"The hook takes {spent['hook']:.1f} s of the run's {whole:.0f} s, which is {spent['hook'] / whole:.1%}.")

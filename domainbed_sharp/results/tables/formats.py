@@ -141,12 +141,17 @@ _LATEX = {
 
 
 def latex(text: str) -> str:
-    """Escaped for pdfLaTeX, which stops at a character that its Latin fonts lack: those become their code points."""
+    """Escaped for pdfLaTeX, which stops at a character that its Latin fonts lack: those become their code points.
+
+    >>> print(latex("--keep 5%"))
+    -{}-keep 5\\%
+    """
     characters = unicodedata.normalize("NFC", " ".join(text.split()))
-    return "".join(
+    escaped = "".join(
         _LATEX.get(c) or (c if c.isprintable() and c <= "ž" and c not in "ĦħĸĿŀŉŦŧ" else f"(U+{ord(c):04X})")
         for c in characters
     )
+    return re.sub("-(?=-)", "-{}", escaped)  # two hyphens would become a dash
 
 
 def as_latex(document: Document) -> str:
