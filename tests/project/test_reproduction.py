@@ -45,6 +45,7 @@ def analysis(monkeypatch, capsys):
         "pacs_fine_tuned_further": 72,
         "leave_one_out": 213,
         "soups": 180,
+        "cut_replay": 480,
         "swad": 66 * 18,
         "sagm": 66 * 36,
         "miro_swad": 66,
@@ -61,7 +62,7 @@ def analysis(monkeypatch, capsys):
 )
 def test_shipped_specs(host, tmp_path, name, count):
     flags = {"output_dir": str(tmp_path / "out")}
-    if name.startswith("office_caltech"):
+    if name in ("office_caltech_dinov2", "cut_replay"):
         flags["data_dir"] = str(image_tree(tmp_path / "data", domains="acdw"))
     _, jobs = planning.plan(read_spec(ROOT / f"sweeps/{name}.toml"), flags, need_data=False)
     assert len(jobs) == count
