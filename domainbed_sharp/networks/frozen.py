@@ -3,7 +3,7 @@
 import zlib
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +46,7 @@ class Frozen:
     prefix: Prefix | None = None
     output_shape: tuple[int, ...] | None = None
     input_shape: tuple[int, ...] = ()
+    stem: dict[str, torch.Size] = field(default_factory=dict)  # convolutions before the blocks, and their outputs
     class_token: bool = False  # whether the last block need compute no other
     guarded: bool = False  # whether to check that the outputs arrive unchanged
 
@@ -85,6 +86,8 @@ class Frozen:
         with ExitStack() as stack:
             for name in self.prefix.skipped:
                 stack.enter_context(patched(network.get_submodule(name), "forward", _unchanged))
+            for name, shape in self.stem.items():
+                stack.enter_context(patched(network.get_submodule(name), "forward", partial(_blank, shape)))
             # Whoever listens to the block wants all its tokens.
             if self.class_token and not any(
                 part._forward_hooks for part in first.modules() if not isinstance(part, nn.Linear)
@@ -100,6 +103,7 @@ class Frozen:
         self.input_shape = tuple(x.shape[1:])
         with evaluating(network), suppress(RuntimeError, IndexError, AttributeError, TypeError):
             expected, output = tensor_of(network(x)), self.output(network, x).float()
+            self.stem = self._stem(network, x[:1]) if self.prefix.first else {}
             last = self.prefix.first and len(self.prefix.skipped) + 1 == self.prefix.n_blocks
             short = bool(last and class_token_forward(network.get_submodule(str(self.prefix.first))))
             for self.class_token in dict.fromkeys([short, False]):
@@ -107,6 +111,25 @@ class Frozen:
                 if found.shape == expected.shape and (found - expected).norm() <= 0.01 * expected.norm():
                     return tuple(output.shape[1:]) if len(output) == len(x) and output.shape != x.shape else None
         return None
+
+    def _stem(self, network: nn.Module, x: Tensor) -> dict[str, torch.Size]:
+        """On the blank picture these would cost a fifth of a step, for an output that is thrown away."""
+        assert self.prefix
+        found, inside = dict[str, torch.Size](), tuple(f"{name}." for name in self.prefix.skipped)
+
+        def note(name: str, layer: nn.Module, args: tuple, output: Tensor) -> None:
+            found[name] = output.shape
+
+        with ExitStack() as stack:
+            for name, layer in network.named_modules():
+                if isinstance(layer, nn.Conv2d) and not f"{name}.".startswith(inside):
+                    stack.enter_context(layer.register_forward_hook(partial(note, name)))
+            self.output(network, x)
+        return found
+
+
+def _blank(shape: torch.Size, x: Tensor) -> Tensor:
+    return x.new_zeros(shape)
 
 
 def _unchanged(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

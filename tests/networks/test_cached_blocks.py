@@ -174,3 +174,13 @@ def test_bf16_is_close_to_fp32(train, tune):
     runs = [train("clip", "--precision", each, tune=tune, head="text") for each in ("fp32", "bf16")]
     losses = [[row["loss"] for row in rows(each / "results.jsonl")] for each in runs]
     assert losses[0] == pytest.approx(losses[1], rel=0.05) and losses[0] != losses[1]
+
+
+def test_a_step_on_the_cache_computes_no_frozen_convolution(train, monkeypatch):
+    calls, convolve, counts = [], torch.nn.Conv2d._conv_forward, []
+    monkeypatch.setattr(torch.nn.Conv2d, "_conv_forward", lambda *args: calls.append(1) or convolve(*args))
+    for steps in (1, 2, 9):  # the first run fills the cache
+        calls.clear()
+        assert is_cached(train("vit", "--steps", steps, tune="last:1"))
+        counts.append(len(calls))
+    assert counts[1] == counts[2] > 0
