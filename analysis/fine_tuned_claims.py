@@ -1,24 +1,29 @@
 """Print the figures of docs/evidence/fine-tuned.md, and draw its two pictures.
 
-python analysis/fine_tuned_claims.py docs
+python analysis/fine_tuned_claims.py docs/evidence
 
-It reads PACS_fine_tuned.csv, which export_runs.py writes, and PACS_landscape.csv, which `dbsharp landscape` writes.
+It reads the CSVs beside it, which export_runs.py and `dbsharp landscape` write.
 """
 
 import sys
 from pathlib import Path
 
 import pandas as pd
-from claims import MEASURE, against_iid, coverage, mean_interval, read, table, tau
+from claims import MEASURE, against_iid, coverage, interval, mean_interval, read, table, tau
 
 from domainbed_sharp.bounds.concentration import clopper_pearson
-from domainbed_sharp.hook.bound_rows import BOUNDS
-from domainbed_sharp.results import landscape_figures, plotting
+from domainbed_sharp.bounds.registered import BOUNDS
+from domainbed_sharp.results.analysis.added_value import added_values
+from domainbed_sharp.results.analysis.correlation import one_per_run
+from domainbed_sharp.results.figures import landscapes, plotting
 
+CALIBRATED = "calibrated_flatness"
 PLACE = ["trial_seed", "test_env"]
-TARGETS = ["Art", "Cartoon", "Photo", "Sketch"]
-OUT_SPLITS = [204, 234, 167, 392]  # pictures
-COMBINED = ["ERM [ensemble]", "ERM [soup]"]
+# By target, the pictures of its out-split.
+PACS = {"Art": 409, "Cartoon": 468, "Photo": 334, "Sketch": 785}
+OFFICE = {"Amazon": 191, "Caltech": 224, "DSLR": 31, "Webcam": 59}
+SWEEPS = {"PACS": (read("PACS_clip"), PACS), "Office-Caltech": (read("OfficeCaltech_dinov2"), OFFICE)}
+TRAINED = ["ERM", "SWAD", "SAM"]
 PUBLISHED = {"conv4": 81.33, "conv4+conv5": 83.19, "conv5": 85.15}  # Huang et al., Table A1
 RSC_LABELS = {
     "conv4": "ConvRSC [rsc_layers=conv4]",
@@ -32,80 +37,99 @@ def summary(values, digits=1):
     return mean_interval(values.groupby("trial_seed").mean(), digits)
 
 
-def by_place(runs, column="accuracy", scale=100):
-    return scale * runs.set_index(PLACE)[column]
-
-
-def default(algorithm, column="iid_accuracy", scale=100):
-    """A value for each trial and target, under the default hyper-parameters."""
-    return by_place(every[(every["algorithm"] == algorithm) & (every["hparams_seed"] == 0)], column, scale)
-
-
-def chosen(runs, column, how):
-    """The last step's accuracy of the run with the highest or lowest `column`, in each trial and target."""
-    return by_place(runs.loc[runs.groupby(PLACE)[column].agg(how)])
+def first_draw(runs, algorithm, column="iid_accuracy", scale=100):
+    """A value for each trial and target."""
+    return scale * runs[(runs["algorithm"] == algorithm) & (runs["hparams_seed"] == 0)].set_index(PLACE)[column]
 
 
 def cells(accuracy):
     return [f"{each:.1f}" for each in [*accuracy.groupby("test_env").mean(), accuracy.mean()]]
 
 
-def against_erm(algorithms):
-    erm, erm_sharpness = default("ERM"), default("ERM", MEASURE, 1)
-    rows = [["ERM", *cells(erm), "", f"{erm_sharpness.mean():,.0f}", ""]]
-    for name in algorithms:
-        accuracy, sharpness = default(name), default(name, MEASURE, 1).dropna()
-        flatness = [f"{sharpness.mean():,.0f}", summary(sharpness - erm_sharpness, 0)] if len(sharpness) else ["", ""]
-        rows.append([name, *cells(accuracy), summary(accuracy - erm), *flatness])
-    table(["Algorithm", *TARGETS, "Avg", "Minus ERM's", "Sharpness", "Minus ERM's"], rows)
+def zero_shot():
+    runs = {"ViT-B/32": SWEEPS["PACS"][0], "ViT-B/16": read("PACS_clip_b16")}
+    table(["CLIP", *PACS, "Avg"], [[name, *cells(first_draw(own, "ZeroShot"))] for name, own in runs.items()])
 
 
-def figure6():
-    print("τ within ERM:", tau(trained[trained["algorithm"] == "ERM"]))
-    print("τ within each algorithm:", tau(trained))
-    print("τ across algorithms:", tau(trained, "pooled"))
-    print("And given validation accuracy:", tau(trained, "pooled", "partial_"))
-    print("Median training loss:", f"{trained['loss'].median():.2f}")
-    print("Regret of `flat` over `iid`:", against_iid(trained, "flat"))
-    flattest, best = chosen(trained, MEASURE, "idxmin"), chosen(trained, "val_accuracy", "idxmax")
-    print("The flattest run minus the best on validation:", summary(flattest - best))
+def accuracies(runs, targets):
+    erm, rows = first_draw(runs, "ERM"), []
+    for name in runs["algorithm"].unique():
+        accuracy = first_draw(runs, name)
+        rows.append([name, *cells(accuracy), "" if name == "ERM" else summary(accuracy - erm)])
+    table(["Algorithm", *targets, "Avg", "Minus ERM's"], rows)
 
 
-def table_a1():
-    stages = {stage: default(label, "accuracy") for stage, label in RSC_LABELS.items()}
-    rows = [
-        [f"`{stage}`", *cells(accuracy), summary(accuracy - default("ERM", "accuracy")), PUBLISHED[stage]]
-        for stage, accuracy in stages.items()
-    ]
-    table(["`rsc_layers`", *TARGETS, "Avg", "Minus ERM's", "Published"], rows)
-    for other in ("conv4", "conv4+conv5"):
-        print(f"conv5 minus {other}:", summary(stages["conv5"] - stages[other]))
-        print("And under `iid`:", summary(default(RSC_LABELS["conv5"]) - default(RSC_LABELS[other])))
+def sharpness(dataset, runs):
+    for name in TRAINED:
+        row = [dataset, name, f"{first_draw(runs, name, 'loss', 1).median():.3f}"]
+        for measure in (MEASURE, CALIBRATED):
+            own, erm = (first_draw(runs, each, measure, 1) for each in (name, "ERM"))
+            row += [f"{own.mean():.3g}", "" if name == "ERM" else summary(own - erm)]
+        yield row
+
+
+def figure6(runs):
+    """The cells of one column."""
+    trained, erm = runs[runs["algorithm"].isin(TRAINED)], runs[runs["algorithm"] == "ERM"]
+    added = added_values(one_per_run(erm, "last"), [CALIBRATED]).set_index("scope").loc["added"]
+    adds = "too few runs" if pd.isna(added["low"]) else interval(*added[["value", "low", "high"]])
+    return {
+        "τ within ERM": tau(erm),
+        "τ within ERM, calibrated": tau(erm, measure=CALIBRATED),
+        "τ over ERM, SWAD and SAM": tau(trained, "pooled"),
+        "τ over the three, calibrated": tau(trained, "pooled", measure=CALIBRATED),
+        "What calibrated sharpness adds within ERM": adds,
+        "Regret of `flat` minus that of `iid`, in points": against_iid(trained, "flat"),
+    }
+
+
+def certificates(runs, targets):
+    """They read the labels of the target's in-split, so only its out-split can refute them."""
+    size = runs["test_env"].map(dict(enumerate(targets.values())))
+    right = (size * runs["target_out_accuracy"]).round().astype(int)
+    least = [1 - clopper_pearson(k, n, 0.05) for k, n in zip(right, size, strict=True)]
+    for bound in ("binomial", "robust_tight"):
+        slack = (runs[bound] + runs["accuracy"] - 1).mean()
+        yield [f"`{bound}`", f"{(runs[bound] < least).sum()} of {len(runs)}", f"{slack:.3f}"]
 
 
 def bounds():
-    rows = [[f"`{bound}`", BOUNDS[bound].kind.status, *coverage(every, bound)] for bound in BOUNDS]
-    table(["Bound", "Status", "At or above the error", "Mean slack"], rows)
-    for bound in ("disagreement", "worst_source", "atc"):
-        slack = (every[bound] + every["accuracy"] - 1).groupby(every["test_env"]).mean()
-        print(f"Slack of `{bound}` over the targets:", mean_interval(slack))
-    print("Runs in which `disagreement` is vacuous:", f"{(every['disagreement'] >= 1).sum()} of {len(every)}")
-    print("`binomial` minus the error on its own sample:", f"{(every['binomial'] + every['accuracy'] - 1).mean():.3f}")
-    size = every["test_env"].map(dict(enumerate(OUT_SPLITS)))
-    right = (size * every["target_out_accuracy"]).round().astype(int)
-    least = [1 - clopper_pearson(k, n, 0.05) for k, n in zip(right, size, strict=True)]
-    print("Runs whose out-split puts the error above it:", f"{(every['binomial'] < least).sum()} of {len(every)}")
+    tuned = [(runs[runs["algorithm"].isin(TRAINED)], targets) for runs, targets in SWEEPS.values()]
+    names = [name for name in BOUNDS if name in tuned[0][0] and BOUNDS[name].kind.status != "certificate"]
+    rows = [
+        [f"`{name}`", BOUNDS[name].kind.status, *(cell for runs, _ in tuned for cell in coverage(runs, name))]
+        for name in names
+    ]
+    table(["Bound", "Status", "Covers on PACS", "Mean slack", "Covers on Office-Caltech", "Mean slack"], rows)
+    rows = [[*pacs, *office[1:]] for pacs, office in zip(*(certificates(*each) for each in tuned), strict=True)]
+    table(["Certificate", "Refuted on PACS", "Mean slack", "Refuted on Office-Caltech", "Mean slack"], rows)
+
+
+def resnet(runs):
+    stages = {stage: first_draw(runs, label, "accuracy") for stage, label in RSC_LABELS.items()}
+    erm = first_draw(runs, "ERM", "accuracy")
+    print("ERM on the ResNet:", f"{erm.mean():.1f}")
+    rows = [[f"`{stage}`", *cells(own), summary(own - erm), PUBLISHED[stage]] for stage, own in stages.items()]
+    table(["`rsc_layers`", *PACS, "Avg", "Minus ERM's", "Published"], rows)
+    for other in ("conv4", "conv4+conv5"):
+        print(f"conv5 minus {other}:", summary(stages["conv5"] - stages[other]))
+        print("And under `iid`:", summary(first_draw(runs, RSC_LABELS["conv5"]) - first_draw(runs, RSC_LABELS[other])))
+    print("MIRO+SWAD minus SWAD:", summary(first_draw(runs, "MIRO+SWAD") - first_draw(runs, "SWAD")))
 
 
 def scatter(path):
-    looks, handles = plotting.looks(trained["family"]), {}
-    figure, axes = plotting.panels(4, columns=4, height=1.6, width=7)
-    for ax, title, (_, runs) in zip(axes, TARGETS, trained.groupby("test_env"), strict=True):
-        for name, own in runs.groupby("family", sort=False):
-            (handles[name],) = ax.plot(own[MEASURE], 100 * own["accuracy"], **looks[name] | {"linestyle": ""})
+    looks, handles = plotting.looks(TRAINED), {}
+    figure, axes = plotting.panels(8, columns=4, height=1.5, width=7)
+    parts = [
+        (title, runs[runs["test_env"] == env]) for runs, targets in SWEEPS.values() for env, title in enumerate(targets)
+    ]
+    for ax, (title, runs) in zip(axes, parts, strict=True):
+        for name in TRAINED:
+            own = runs[runs["algorithm"] == name]
+            (handles[name],) = ax.plot(own[CALIBRATED], 100 * own["accuracy"], **looks[name] | {"linestyle": ""})
         ax.set(title=title)
-    axes[0].set(ylabel="target accuracy (%)")
-    figure.supxlabel("relative flatness (lower is flatter)", fontsize="medium")
+    figure.supylabel("target accuracy (%)", fontsize="medium")
+    figure.supxlabel("calibrated sharpness (lower is flatter)", fontsize="medium")
     plotting.legend(figure, handles)
     figure.savefig(path, dpi=150)
 
@@ -113,24 +137,25 @@ def scatter(path):
 def landscape(path):
     points = pd.read_csv(Path(__file__).with_name("PACS_landscape.csv"))
     losses = points.groupby(["role", "radius", "direction", "run"])["loss"].mean().unstack("run")
-    for role in landscape_figures.ROLES:
+    for role in landscapes.ROLES:
         centre, edge = (losses.loc[role, radius] for radius in (0, points["radius"].max()))
         rise = edge - centre
         print(f"Loss on the {role}:", f"{centre['SWAD'].iloc[0]:.2f} against {centre['ERM'].iloc[0]:.2f}")
         print("SWAD's rise minus ERM's:", mean_interval(rise["SWAD"] - rise["ERM"]))
-    plotting.save_as(landscape_figures.radius_figure(points), path)
+    plotting.save_as(landscapes.radius_figure(points), path)
 
 
-every = read("PACS_fine_tuned")
-every["family"] = every["algorithm"].str.split().str[0]
-trained = every[~every["algorithm"].isin(COMBINED)]
-
-against_erm(["SWAD", "SAM", "MIRO+SWAD", *COMBINED])
-print("SAM minus ERM at the last step:", summary(default("SAM", "accuracy") - default("ERM", "accuracy")))
-figure6()
-table_a1()
-print("MIRO+SWAD minus SWAD:", summary(default("MIRO+SWAD") - default("SWAD")))
+zero_shot()
+for each in SWEEPS.values():
+    accuracies(*each)
+table(
+    ["Dataset", "Algorithm", "Training loss", "Sharpness", "Minus ERM's", "Calibrated", "Minus ERM's"],
+    [row for dataset, (runs, _) in SWEEPS.items() for row in sharpness(dataset, runs)],
+)
+pacs, office = (figure6(runs) for runs, _ in SWEEPS.values())
+table(["Figure", *SWEEPS], [[name, pacs[name], office[name]] for name in pacs])
 bounds()
+resnet(read("PACS_fine_tuned"))
 with plotting.styled():
     scatter(Path(sys.argv[1]) / "fine-tuned.png")
 landscape(Path(sys.argv[1]) / "landscape.png")
