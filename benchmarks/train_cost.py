@@ -2,10 +2,10 @@
 
     python benchmarks/train_cost.py DATA_DIR [plain] [fast] [sampled] [hook]
 
-Times are CPU seconds of the whole process tree. The floor is the run's matrix multiplications on one thread.
-`plain`, `fast` and `sampled` (which adds --eval_samples 2000) take torch's default threads.
-`hook` runs DomainBed with and without the hook at the same
-time, each on a core of its own, since the speed of a shared machine drifts by more than the hook costs.
+Times are CPU seconds of the whole process tree, and wall seconds. torch has one thread, and the loaders' workers may
+use any core. The floor is the run's matrix multiplications. `sampled` adds --eval_samples 2000. `hook` runs DomainBed
+with and without the hook at the same time, each on a core of its own, since the speed of a shared machine drifts by
+more than the hook costs.
 """
 
 import json
@@ -69,9 +69,9 @@ def run(mode, core=None):
     """The run's CPU seconds, and its accuracies at every checkpoint."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         flags = ["--data_dir", os.path.abspath(data_dir), "--output_dir", folder, "--hparams", '{"backbone": "mlp"}']
-        pinned = [] if core is None else ["env", "OMP_NUM_THREADS=1", "taskset", "--cpu-list", str(core)]
+        pinned = [] if core is None else ["taskset", "--cpu-list", str(core)]
         began = time.monotonic()
-        command = [*pinned, sys.executable, "-B", *COMMANDS[mode], *flags]
+        command = ["env", "OMP_NUM_THREADS=1", *pinned, sys.executable, "-B", *COMMANDS[mode], *flags]
         process = subprocess.Popen(command, cwd=find_checkout().root, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         log.seek(0)
