@@ -55,6 +55,11 @@ class Recipe:
                 f"The algorithm {name[:80]!r} is not of the form BASE[+STEP][+AVERAGER], as in CORAL+SAM+SWAD. "
                 f"Step rules: {', '.join(STEP_RULES)}. Averagers: {', '.join(AVERAGERS)}."
             )
+        if base not in catalogue_bases and "ERM" not in catalogue_bases:
+            raise UserError(
+                f"{name} builds on ERM, which your checkout lacks. Add that class, or start from one of its own "
+                f"algorithms, as in {next(iter(catalogue_bases), 'Mine')}+SWAD."
+            )
         if base == "ZeroShot" and base not in catalogue_bases and (step_rule or averager):
             raise UserError(f"ZeroShot trains nothing, so it takes no {step_rule or averager}.")
         return cls(base, step_rule, averager, base not in catalogue_bases)

@@ -76,6 +76,17 @@ def imagenet_steps(dataset: Any) -> list[Any]:
     return [step for step in steps if (list(step.mean), list(step.std)) == (MEAN, STD)]
 
 
+def expected_inputs(dataset: Any) -> list[str]:
+    """A sentence for weights from elsewhere, which do not say what inputs they were trained on."""
+    steps = [step for pipeline in _pipelines(dataset) for step in pipeline if isinstance(step, transforms.Normalize)]
+    return [
+        f"Your network gets RGB pictures of {' × '.join(map(str, dataset.input_shape[1:]))} pixels, scaled from 0 to 1 "
+        f"and then normalised with the mean {list(step.mean)} and the deviation {list(step.std)}. If it was trained on "
+        "other inputs, convert them in a python: backbone."
+        for step in steps[:1]
+    ]
+
+
 def resize_dataset(dataset: Any, side: int) -> None:
     """For `image_size`: scale each step that sets a size. The rest of a fork's transform stays as it is."""
     shape = tuple(dataset.input_shape)

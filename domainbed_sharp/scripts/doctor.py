@@ -11,7 +11,7 @@ import argparse
 
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.domainbed.checkout import SEAMS, find_checkout
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.records.execution import Execution
 from domainbed_sharp.records.job import Job
 
@@ -19,10 +19,12 @@ from domainbed_sharp.records.job import Job
 def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     text = "check that it gives the right numbers, and recommend flags (default: cuda)"
     parser.add_argument("--device", nargs="?", const="cuda", choices=("cuda", "cpu"), help=text)
-    if device := parser.parse_args(argv).device:
+    parser.add_argument("--algorithm", default="ERM", help="which of the checkout's algorithms to try (default: ERM)")
+    args = parser.parse_args(argv)
+    if args.device:
         from domainbed_sharp.sweep.doctor.examination import examine
 
-        return examine(device)
+        return examine(args.device)
     checkout = find_checkout()
     commit = checkout.git_state()["domainbed_commit"]
     print(f"DomainBed: {checkout.root} (from {checkout.found_by})\nCommit: {commit or 'unknown'}")
@@ -41,7 +43,9 @@ def command(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     print(
         f"With --fast it uses {'the native loop, which resumes' if native else 'its own train.py, which was edited'}."
     )
-    for algorithm, fast in (("ERM", False), ("ERM+SAM+SWAD", True)):
+    if (base := args.algorithm) not in catalogue.bases:
+        raise UserError(f"{unknown('algorithm', base, catalogue.bases)} Name one with --algorithm.")
+    for algorithm, fast in ((base, False), ("ERM+SAM+SWAD" if base == "ERM" else f"{base}+SWAD", True)):
         failure = what_fails(catalogue, algorithm, fast)
         print(f"A run of {algorithm}{' with --fast' * fast}: {'failed' if failure else 'ok'}", flush=True)
         if failure:

@@ -101,10 +101,19 @@ def cells_of(jobs: list[Job], keep: int, share: float) -> list[Cell]:
     return [Cell(own, keep, share) for own in groups.values()]
 
 
-def cutting_problems(jobs: list[Job], catalogue: Catalogue, launcher: str) -> Iterator[str]:
+def cutting_problems(jobs: list[Job], catalogue: Catalogue, launcher: str, share: float) -> Iterator[str]:
     if launcher not in ("local", "multi_gpu", "slurm", "dummy"):
         yield f"--keep needs one of our launchers, which wait for each cell's draws, and not {launcher}."
     if any((job.execution.loop or catalogue.default_loop(job)) != "native" for job in jobs):
         yield "--keep pauses each run, and only the native loop can resume one. Add --loop native."
     if any(len(job.args["test_envs"]) == 2 and not catalogue.protocol(job.args).pooled for job in jobs):
         yield "--keep keeps other draws on each target, so it cannot serve `loo`. Add --single_test_envs."
+    searched = (job.args for job in jobs if job.given["hparams_seed"] == 1)
+    for name, args in {args["dataset"]: args for args in searched}.items():
+        cls = catalogue.dataset_class(name)
+        n_steps, every = args["steps"] or cls.N_STEPS, args["checkpoint_freq"] or cls.CHECKPOINT_FREQ
+        if not any(is_past(step, share, n_steps) for step in range(0, n_steps - 1, every)[-1:]):
+            yield (
+                f"--keep would cut nothing on {name}: its runs have no checkpoint between {share:.0%} of their "
+                f"{n_steps} steps and the last. Lower --checkpoint_freq."
+            )

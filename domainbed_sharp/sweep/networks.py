@@ -9,6 +9,7 @@ from domainbed_sharp.catalogues.checks import caught
 from domainbed_sharp.catalogues.pairings import check_built
 from domainbed_sharp.catalogues.protocols import domains_per_step
 from domainbed_sharp.data.fingerprints import class_names
+from domainbed_sharp.data.transforms import expected_inputs
 from domainbed_sharp.errors import UserError, refuse
 from domainbed_sharp.networks.factory import Networks
 from domainbed_sharp.networks.plan import Plan
@@ -39,6 +40,7 @@ def try_networks(jobs: list[Job], catalogue: Catalogue) -> list[str]:
                     dataset = catalogue.make_dataset(args | {"protocol": protocol}, hparams, job.execution)
                     built[key] = Networks(ours, pretrained=False), tuple(dataset.input_shape), len(dataset)
                     built[key][0].classes = class_names(dataset)
+                    advice += expected_inputs(dataset) if key[1].is_from_elsewhere else []
                 networks, shape, n_envs = built[key]
                 networks.n_featurizers = networks.n_heads = 0
                 n_sources = n_envs - len(protocol.held_out or args["test_envs"])

@@ -30,7 +30,7 @@ def plan(spec: Spec, flags: Spec, need_data: bool) -> tuple[Spec, list[Job]]:
         catalogue: Any = get_catalogue(spec.get("engine", "domainbed"))
     except UserError as error:
         refuse([*problems, str(error)], "Cannot run this sweep")
-    from domainbed_sharp.sweep.cutting import cutting_problems
+    from domainbed_sharp.sweep.cutting import CUT_AT, cutting_problems
     from domainbed_sharp.sweep.existing_runs import continued, existing_runs
     from domainbed_sharp.sweep.jobs import expand
 
@@ -50,7 +50,7 @@ def plan(spec: Spec, flags: Spec, need_data: bool) -> tuple[Spec, list[Job]]:
         for name in spec.get("rerun", ())
         if jobs and name not in algorithms
     ]
-    found += cutting_problems(jobs, catalogue, launcher) if "keep" in spec else ()
+    found += cutting_problems(jobs, catalogue, launcher, spec.get("cut_at", CUT_AT)) if "keep" in spec else ()
     if "cut_at" in spec and "keep" not in spec:
         found.append("--cut_at says when --keep cuts the search. Add --keep.")
     if "rerun" in spec["file"]:

@@ -41,6 +41,8 @@ def status_lines(titles: dict[RunFolder, str], states: list[State]) -> Iterator[
             yield f"        {verb} step {kept} of {state.progress.steps}, with about {left} left."
         if state.error:
             yield f"        {state.error}".replace("\n", "\n        ")
+    if any(state.name == "failed" for state in states):
+        yield "The file err.txt in a failed run's folder has the whole error."
     yield summary(states)
     if any(state.name not in OVER for state in states):
         yield _time_left(titles, states)

@@ -16,6 +16,7 @@ from domainbed_sharp.catalogues.idle import idle_hparams
 from domainbed_sharp.catalogues.pairings import check_built
 from domainbed_sharp.data.fingerprints import class_names, data_print, environment_names
 from domainbed_sharp.data.splits import Split
+from domainbed_sharp.data.transforms import expected_inputs
 from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.hook import Hook
 from domainbed_sharp.hook.prefix_cache import cache_prefix
@@ -83,6 +84,8 @@ class Attempt(ExitStack):
             args = args | {"algorithm": self.job.args["algorithm"], "protocol": self.protocol}
             dataset = self.catalogue.make_dataset(args, hparams, self.execution)
         self.networks.classes = class_names(dataset)
+        for sentence in expected_inputs(dataset) if self.networks.plan.is_from_elsewhere else ():
+            print(sentence, file=sys.stderr)
         return dataset
 
     def algorithm(self, name: str, *signature: Any, **named: Any) -> Any:

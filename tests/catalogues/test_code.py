@@ -130,6 +130,7 @@ def test_rows_that_ran_other_shared_code_are_both_marked(sweep, fork, dbsharp, t
     edit(fork, *SHARED)
     assert "accuracy in lib/misc.py has changed" in sweep()
     assert "different shared code: accuracy in lib/misc.py" in warned(tmp_path / "out")["code"]["cause"]
+    assert "The older runs are of SWA." in warned(tmp_path / "out")["code"]["cause"]
     assert marked(dbsharp, tmp_path / "out") == {"SWA", "Mine"}
 
 

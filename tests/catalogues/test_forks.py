@@ -165,6 +165,15 @@ def test_hyper_parameters_as_people_type_them(edited, algorithm, hparams, status
     assert message in edited.printed.err
 
 
+def test_a_fork_without_erm(host, few_workers, dbsharp, monkeypatch, tmp_path):
+    monkeypatch.delitem(host.bases, "ERM")
+    for name in ("SWAD", "MIRO"):
+        printed = dbsharp("train", *DEBUG, "--algorithm", name, "--output_dir", tmp_path, status=2).err
+        assert "builds on ERM, which your checkout lacks" in printed
+    assert "--algorithm" in dbsharp("doctor", status=2).err
+    assert "A run of Mixup+SWAD with --fast: ok" in dbsharp("doctor", "--algorithm", "Mixup").out
+
+
 def test_doctor_says_ok_only_after_real_runs(host, edited, dbsharp, monkeypatch):
     assert "ok: training, sharpness and bounds work" in dbsharp("doctor").out
     monkeypatch.setattr(host, "script_source", edited.original.replace(BUILD, BUILD + "    np.gone\n").encode())

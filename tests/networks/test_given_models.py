@@ -126,9 +126,20 @@ def test_a_run_folder_alone_never_imports_code(train, dbsharp, pictures, tmp_pat
         load_model(folder)
     dbsharp("report", "--input_dir", folder)
     assert "my_net" not in sys.modules
-    dbsharp(*predict, "--trust_code")
+    dbsharp(*predict, "--trust_code", "--to_label", 3)
     torch.testing.assert_close(load_model(folder, trust_code=True).predict(X), model(X))
     del sys.modules["my_net"]
+    dbsharp("certify", "--input_dir", "new")
+    (tmp_path / "my_net.py").write_text(MODULE.replace("AdaptiveAvg", "AdaptiveMax"))
+    assert "my_net.py" in dbsharp("certify", "--input_dir", "new", status=2).err
+
+
+def test_an_outside_model_is_told_its_inputs(launch, tmp_path):
+    torch.save(timm.create_model("resnet10t", num_classes=4).state_dict(), tmp_path / "net.pt")
+    hparams = {"backbone": "timm:resnet10t", "weights": str(tmp_path / "net.pt"), "image_size": 32}
+    printed = launch('algorithms = ["ZeroShot"]', **hparams).err
+    for text in (printed, next(tmp_path.glob("out/*/err.txt")).read_text()):
+        assert "32 × 32 pixels" in text and "mean [0.485, 0.456, 0.406]" in text
 
 
 @pytest.mark.parametrize(

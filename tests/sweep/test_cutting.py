@@ -105,6 +105,7 @@ def test_slurm_keeps_the_same_runs(whole, dbsharp, tmp_path):
     ("flags", "message"),
     [
         (["--keep", 2, "--loop", "script"], "only the native loop can resume"),
+        (["--keep", 2, "--fast", "--steps", 20], "would cut nothing"),
         (["--cut_at", 0.3], "Add --keep"),
         (["--keep", 2, "--fast", "--cut_at", 1.5], "cut_at must be"),
     ],

@@ -91,6 +91,11 @@ def test_a_judge_estimates_the_error_and_tightens_the_limit(home, predict, dbsha
     )
     certificate = json.loads(dbsharp("certify", "--input_dir", tmp_path, "--format", "json").out)
     assert certificate["value"] > certificate["folder_value"] == expected_limit(paths, strata, found)
+    weighted = np.average(
+        [each["errors"] / each["labelled"] for each in certificate["strata"]],
+        weights=[each["size"] for each in certificate["strata"]],
+    )
+    assert f"about {weighted:.0%} once" in certificate["sentence"]
 
     # Another model, with or without another judge, is certified on the old strata.
     for flags in ([], ["--judge", home / "weak"]):

@@ -44,7 +44,15 @@ def _code(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
         what = "shared code" if len(labels) > 1 else "code"
         what = "first weights" if all(part.startswith("the checkpoint") for part in parts) else what
         cause = f"The runs of {listed(labels)} had different {what}: {listed(parts, most=3)} changed between them."
-        yield WarningRecord("code", cause, RETRAIN, concerned)
+        yield WarningRecord("code", cause + _older(rows, parts) * (len(labels) > 1), RETRAIN, concerned)
+
+
+def _older(rows: list[LabelledRow], parts: list[str]) -> str:
+    """Names the rows with a run whose code is not that of the latest."""
+    runs = sorted(((r.description, each.label) for each in rows for r in each.row.runs), key=lambda r: r[0].started)
+    latest = {part: d.inputs[part] for d, _ in runs for part in parts if part in d.inputs}
+    labels = {label: None for d, label in runs if any(d.inputs.get(p, now) != now for p, now in latest.items())}
+    return f" The older runs are of {listed(labels)}."
 
 
 def _code_of_earlier_releases(rows: list[LabelledRow]) -> Iterator[WarningRecord]:

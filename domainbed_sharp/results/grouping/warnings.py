@@ -42,7 +42,8 @@ def row_warnings(rows: list[LabelledRow], absent: list[Absent]) -> Iterator[Warn
 def _absence(run: Absent) -> WarningRecord:
     if run.error:
         reason = run.error.strip().splitlines()[0][:200].rstrip(".") if run.error.strip() else "no reason"
-        return WarningRecord("failed", f"A run failed, and is left out: {reason}.", RELAUNCH, runs=(run.path,))
+        mend = f"Its err.txt has the whole error, which may need mending first. {RELAUNCH}"
+        return WarningRecord("failed", f"A run failed, and is left out: {reason}.", mend, runs=(run.path,))
     if run.started:
         cause = "Unfinished runs are left out; --include_unfinished counts them."
         return WarningRecord("unfinished", cause, RELAUNCH, runs=(run.path,))

@@ -32,7 +32,7 @@ def winner_tables(
         document.tables.append(Table(f"{dataset}, {label}, selection {rule}", columns, [("", rows)]))
         tried = frame[(frame["dataset"] == dataset) & ((frame["algorithm"] == label) | (frame["family"] == label))]
         for (name, side), count in Counter(each for sides in edges for each in sides.items()).most_common():
-            if 2 * count <= len(own):  # among few draws, chance alone puts some winners at an edge
+            if count <= max(2, len(own) / 2):  # among few draws, chance alone puts some winners at an edge
                 break
             low, high = map(_shown, tried[PREFIX + name].dropna().agg(["min", "max"]))
             document.notes.append(

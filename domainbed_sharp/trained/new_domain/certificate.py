@@ -63,7 +63,10 @@ def certify(folder: Path, delta: float | None) -> Certificate:
     value, most = clopper_pearson(errors, n, delta), hypergeometric_limit(errors, n, population, delta)
     if strata:
         value, most = domain_limit(strata, delta), most_errors(strata, delta)
-    drawn = "pictures of a stratified sample" if strata else "random pictures"
+    drawn = "random pictures"
+    if strata:
+        estimate = sum(each.size * each.errors / each.labelled for each in strata if each.labelled) / population
+        drawn = f"pictures of a stratified sample (an error of about {estimate:.0%} once it is weighted)"
     sentence = (
         f"With {errors} error{'s' * (errors != 1)} in {n} {drawn}, and with {100 * (1 - delta):g}% "
         f"confidence in each figure, the model's error is at most {rounded_up(value)} on the domain that the "

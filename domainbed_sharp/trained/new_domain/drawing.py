@@ -10,6 +10,8 @@ import numpy as np
 
 from domainbed_sharp.bounds.sampling import allocation, expected_slack
 from domainbed_sharp.errors import UserError
+from domainbed_sharp.networks.python_modules import PythonModule
+from domainbed_sharp.networks.sources import source_of
 from domainbed_sharp.records.files import open_text
 from domainbed_sharp.records.fingerprints import digest, weights_print, what_changed
 from domainbed_sharp.records.schema import FORMAT, LATEST_FORMAT
@@ -95,7 +97,7 @@ class Drawing:
             seed=self._seed,
             pictures=self._listing.prints(answers),
             folder=self._contents,
-            weights={str(run.weights_file.absolute()): weights_print(run.weights_file)},
+            weights={str(path.absolute()): weights_print(path) for path in _model_files(run)},
             strata=strata,
             sizes=sizes,
         )
@@ -117,6 +119,12 @@ class Drawing:
 
     def _refusal(self, why: str) -> UserError:
         return refuse_to_replace(self.output / SHEET, why)
+
+
+def _model_files(run: TrainedRun) -> list[Path]:
+    source = source_of(run.catalogue.our_hparams(run.hparams, run.args["algorithm"]).get("backbone"))
+    place = source.file() if isinstance(source, PythonModule) else None
+    return [run.weights_file, *(place[1:] if place else ())]
 
 
 def _stratified(paths: list[str], verdict: Verdict, size: int, seed: int) -> tuple[dict[str, Any], tuple[int, int]]:
