@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from domainbed_sharp import load_results
+from domainbed_sharp.bounds.concentration import clopper_pearson
 from domainbed_sharp.results import select
 from domainbed_sharp.results.analysis.statistics import t_interval
 
@@ -64,11 +65,13 @@ def replay(sweep):
     for (dataset, algorithm), lost in (100 * (whole["accuracy"] - cut["accuracy"])).groupby(cell[:2]):
         mean, low, high, _ = t_interval(lost.groupby("trial_seed").mean().to_numpy())
         same = (whole["run"] == cut["run"]).loc[dataset, algorithm].sum()
+        spread = f" [{low:+.2f}, {high:+.2f}]" if low < high else ""
+        other = clopper_pearson(len(lost) - same, len(lost), 0.05)
         print(
-            f"{dataset}, {algorithm}: {whole['accuracy'].loc[dataset, algorithm].mean():.1%} uncut. The cut loses ",
-            end="",
+            f"{dataset}, {algorithm}: {whole['accuracy'].loc[dataset, algorithm].mean():.1%} uncut. The cut loses "
+            f"{mean:+.2f}{spread} points, and selects the same run in {same} of {len(lost)} cells. "
+            f"The share of cells with another winner is at most {other:.0%}, with 95% confidence."
         )
-        print(f"{mean:+.2f} [{low:+.2f}, {high:+.2f}] points, and selects the same run in {same} of {len(lost)} cells.")
 
 
 for folder in map(Path, sys.argv[2:]):

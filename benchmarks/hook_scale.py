@@ -47,6 +47,9 @@ class Stream:
     def __len__(self):
         return self.size
 
+    def projected(self):
+        return None
+
     def in_order(self, batch_size, seed, limit):
         for positions in torch.arange(self.size).split(BATCH):
             labels = torch.randint(CLASSES, (len(positions),))
@@ -60,7 +63,10 @@ model.weight.data *= 2
 print(f"after imports: {peak():.2f} GB")
 for total in (60_000, 600_000):
     splits = {(env, name): Stream(total * share // 30) for name, share in (("in", 4), ("out", 1)) for env in range(6)}
-    args, dataset = TRAIN_DEFAULTS | {"skip_model_save": True}, Dataset(input_shape=(3, 224, 224))
+    args, dataset = (
+        TRAIN_DEFAULTS | {"skip_model_save": True},
+        Dataset(input_shape=(3, 224, 224), N_STEPS=2, CHECKPOINT_FREQ=1),
+    )
     with tempfile.TemporaryDirectory() as path:
         hook = Hook(Run(args, {}, HookSettings(), Recipe(), model, dataset, splits, 2, Execution()), RunFolder(path))
         began = time.process_time()
