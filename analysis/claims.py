@@ -66,6 +66,8 @@ def against_iid(runs, rule):
 def coverage(runs, bound):
     reads = BOUNDS[bound].kind.reads
     values = runs[["run", "step", "test_env"]].assign(bound=bound, value=runs[bound], status="", reads=reads)
+    if "target_out_accuracy" not in runs:  # only the certificates read it
+        runs = runs.assign(target_out_accuracy=float("nan"))
     found = bound_coverage(runs, values).iloc[0]
     slack = f"{found.slack:.3f}" if found.slack < 1 else f"{found.slack:.3g}"
     return [f"{found.coverage * found.n:.0f} of {found.n}", slack.replace("-", "−")]

@@ -83,6 +83,7 @@ def test_a_network_wrapped_in_data_parallel_is_measured_and_loads(edited, dbshar
     assert "1 runs measured" in dbsharp("measure", "--input_dir", folder, "--delta", 0.1, *QUICK).out
 
 
+@pytest.mark.whole
 def test_a_script_that_saves_from_the_cpu_on_a_pretend_gpu(checkout, tmp_path):
     fork = fork_with(checkout, tmp_path / "fork")
     script = tmp_path / "fork/domainbed/scripts/train.py"
@@ -224,6 +225,7 @@ def test_a_real_fork_passes_the_doctor(path):
     assert "ok: training" in python("-m", "domainbed_sharp", "doctor", env={"DOMAINBED_PATH": path}).stdout
 
 
+@pytest.mark.whole
 def test_a_fork_that_lists_a_model_which_timm_has_renamed_still_imports(checkout, tmp_path):
     listing = "\nimport timm\nKNOWN = [timm.models.vision_transformer.vit_of_long_ago]\n"
     code = "from domainbed_sharp.catalogues import get_catalogue; get_catalogue('domainbed')._networks.KNOWN[0]()"

@@ -59,6 +59,7 @@ def test_an_interrupted_sweep_leaves_nothing_behind_and_continues(undisturbed, d
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
 
 
+@pytest.mark.whole
 def test_two_launchers_run_each_job_once(undisturbed, tmp_path, in_workers):
     in_workers["domainbed_sharp.records.folder.RunFolder.clear_attempt"] = lambda run: os.mkdir(
         tmp_path / run.path.name

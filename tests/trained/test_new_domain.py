@@ -83,6 +83,7 @@ def test_it_predicts_the_same_once_the_source_data_is_gone(home, dbsharp, tmp_pa
         (home / "moved").rename(home / "data")
 
 
+@pytest.mark.whole
 def test_a_forks_own_transform_outlives_its_data(checkout, test_data, tmp_path):
     few_photographs(test_data, tmp_path / "data")
     env = fork_with(checkout, tmp_path / "fork", datasets="\ntransforms.Normalize.forward = lambda _, x: -3 * x\n")
@@ -319,6 +320,7 @@ def test_both_limits_cover_in_simulation(rate, population, n):
     assert (own / population).mean() < domain.mean()
 
 
+@pytest.mark.whole
 def test_a_probed_miro_is_combined_drawn_and_predicts_on_a_pretend_gpu(host, test_data, tmp_path):
     few_photographs(test_data, tmp_path)
     (tmp_path / "commands.py").write_text("""
