@@ -70,20 +70,22 @@ def _pipelines(dataset: Any) -> list[list]:
     return [each.transform.transforms for each in environments]
 
 
+def _normalising(dataset: Any) -> list[Any]:
+    return [step for pipeline in _pipelines(dataset) for step in pipeline if isinstance(step, transforms.Normalize)]
+
+
 def imagenet_steps(dataset: Any) -> list[Any]:
     """The steps that normalise as for ImageNet. A fork that normalises otherwise has made its own choice."""
-    steps = [step for pipeline in _pipelines(dataset) for step in pipeline if isinstance(step, transforms.Normalize)]
-    return [step for step in steps if (list(step.mean), list(step.std)) == (MEAN, STD)]
+    return [step for step in _normalising(dataset) if (list(step.mean), list(step.std)) == (MEAN, STD)]
 
 
 def expected_inputs(dataset: Any) -> list[str]:
     """A sentence for weights from elsewhere, which do not say what inputs they were trained on."""
-    steps = [step for pipeline in _pipelines(dataset) for step in pipeline if isinstance(step, transforms.Normalize)]
     return [
         f"Your network gets RGB pictures of {' × '.join(map(str, dataset.input_shape[1:]))} pixels, scaled from 0 to 1 "
         f"and then normalised with the mean {list(step.mean)} and the deviation {list(step.std)}. If it was trained on "
         "other inputs, convert them in a python: backbone."
-        for step in steps[:1]
+        for step in _normalising(dataset)[:1]
     ]
 
 

@@ -44,7 +44,9 @@ def _code(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
         what = "shared code" if len(labels) > 1 else "code"
         what = "first weights" if all(part.startswith("the checkpoint") for part in parts) else what
         cause = f"The runs of {listed(labels)} had different {what}: {listed(parts, most=3)} changed between them."
-        yield WarningRecord("code", cause + _older(rows, parts) * (len(labels) > 1), RETRAIN, concerned)
+        if len(labels) > 1:
+            cause += _older(rows, parts)
+        yield WarningRecord("code", cause, RETRAIN, concerned)
 
 
 def _older(rows: list[LabelledRow], parts: list[str]) -> str:

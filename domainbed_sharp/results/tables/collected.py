@@ -31,9 +31,8 @@ def result_tables(results: Results, summaries: dict[View, Rows], warnings: list[
         if not rows:
             skipped.append(f"No table for `{rule}`: it needs {results.needs(rule)}.")
             continue
-        how = f"selection {rule} ({results.title(rule).replace(' (oracle)', '')})" + f", trial {trial}" * (
-            trial is not None
-        )
+        title = results.title(rule).replace(" (oracle)", "")
+        how = f"selection {rule} ({title})" + f", trial {trial}" * (trial is not None)
         for dataset, names in results.environments.items():
             own = {key: cells for key, cells in rows.items() if key[0] == dataset}
             document.tables.append(builder.table(f"{dataset}, {how}", dataset, names, own))
