@@ -37,6 +37,14 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     return f"Unknown {kind} {name!r}. Choose from: {', '.join(by_lower.values())}."
 
 
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "run"), counted(0, "job"), counted(1200, "picture")
+    ('1 run', '0 jobs', '1,200 pictures')
+    """
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def refuse(problems: Iterable[str], heading: str) -> None:
     """Raise one error that lists every problem, if there is any."""
     distinct = list(dict.fromkeys(problems))

@@ -14,7 +14,7 @@ from domainbed_sharp.data import reader
 from domainbed_sharp.data.environments import Environments, n_cores
 from domainbed_sharp.data.transforms import SIDE, standard_transform
 from domainbed_sharp.data.trees import Tree
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import UserError, counted
 from domainbed_sharp.records import revisions, warnings
 
 SPLIT_FOLDERS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
@@ -54,7 +54,9 @@ class Folders(Environments):
         self.input_shape = (3, SIDE, SIDE)
         self.num_classes = len(classes)
         if lost := [path for path in tree.skipped if (mimetypes.guess_type(path)[0] or "image").startswith("image")]:
-            cause = f"{len(lost)} files may be pictures, and are skipped for their extension: {warnings.listed(lost)}."
+            cause = (
+                f"An unknown extension leaves out {counted(len(lost), 'possible picture')}: {warnings.listed(lost)}."
+            )
             warnings.give("skipped_files", cause, "Convert them to PNG or JPEG, or move them away.")
 
     @classmethod
@@ -68,7 +70,10 @@ class Folders(Environments):
         tree, domains = _layout(root)
         tree.check_readable([path for name, classes in domains.items() for path, _ in _samples(tree, name, classes)])
         if tree.skipped:
-            print(f"Skipping {len(tree.skipped)} files in {root}: {warnings.listed(tree.skipped)}.", file=sys.stderr)
+            print(
+                f"Skipping {counted(len(tree.skipped), 'file')} in {root}: {warnings.listed(tree.skipped)}.",
+                file=sys.stderr,
+            )
 
 
 def _layout(root: str | None) -> tuple[Tree, dict[str, dict[str, Path]]]:
@@ -81,7 +86,7 @@ def _layout(root: str | None) -> tuple[Tree, dict[str, dict[str, Path]]]:
     domains = tree.classes()
     every = set().union(*domains.values())
     if len(domains) < 2 or len(every) < 2:
-        raise UserError(f"{root} has {len(domains)} domains and {len(every)} classes. Expected {LAYOUT}.")
+        raise UserError(f"{root} has {counted(len(domains), 'domain')} and {len(every)} classes. Expected {LAYOUT}.")
     _check_not_splits(tree, domains)
     tree.check_classes(domains, "Rename a misspelt folder, or add an empty one for a class that the domain lacks.")
     return tree, domains

@@ -13,7 +13,7 @@ from domainbed_sharp.data.listed import Listed, Table
 from domainbed_sharp.data.manifest_file import Rows, read_manifest
 from domainbed_sharp.data.outline import MAX_DOMAINS, Outline
 from domainbed_sharp.data.trees import unreadable_among
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import UserError, counted
 from domainbed_sharp.records import warnings
 from domainbed_sharp.records.fingerprints import digest
 from domainbed_sharp.records.protocol import Protocol
@@ -71,7 +71,9 @@ def _opened(root: str | None) -> tuple[Table, Outline]:
     if (rows := read_manifest(root)) not in _tables:
         (classes, labels), (names, domains) = (_numbered(rows.columns[name]) for name in ("label", "domain"))
         if len(names) < 2 or len(classes) < 2:
-            raise UserError(f"{root} has {len(names)} domains and {len(classes)} classes, and needs two of each.")
+            raise UserError(
+                f"{root} has {counted(len(names), 'domain')} and {len(classes)} classes, and needs two of each."
+            )
         outline = Outline(names, pools=len(names) > MAX_DOMAINS)
         groups = _numbered(rows.columns["group"])[1] if "group" in rows.columns else domains if outline.pools else None
         splits = np.array(rows.columns["split"]) if "split" in rows.columns else None

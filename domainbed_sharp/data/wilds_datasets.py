@@ -15,7 +15,7 @@ from domainbed_sharp.data import reader
 from domainbed_sharp.data.listed import Listed, Table
 from domainbed_sharp.data.outline import Outline
 from domainbed_sharp.data.trees import Tree
-from domainbed_sharp.errors import UserError, describe
+from domainbed_sharp.errors import UserError, counted, describe
 from domainbed_sharp.records.fingerprints import file_stamp
 from domainbed_sharp.records.protocol import Protocol
 from domainbed_sharp.state.patching import patched
@@ -86,7 +86,9 @@ class Wilds(Listed):
         assert root and table.splits is not None
         used = [path for path, split in zip(table.paths, table.splits, strict=True) if split]
         if missing := [path for path in used if not Path(path).is_file()]:
-            raise UserError(f"{cls.__name__} lacks {len(missing)} pictures, such as {missing[0]}. Download it again.")
+            raise UserError(
+                f"{cls.__name__} lacks {counted(len(missing), 'picture')}, such as {missing[0]}. Download it again."
+            )
         Tree(Path(root), ()).check_readable(used)
 
     def environment_rows(self, root: str | None, protocol: Protocol) -> dict[str, NDArray]:

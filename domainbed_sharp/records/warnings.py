@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
+from domainbed_sharp.errors import counted
+
 SHOWN = 5  # of the causes, rows or runs that one warning sums up
 
 
@@ -37,7 +39,7 @@ class WarningRecord:
             for row, envs in rows.items()
         ]
         unnamed = [run for run in self.runs if run not in self.cause]
-        count = f"{len(self.runs)} run{'s' * (len(self.runs) > 1)}"
+        count = counted(len(self.runs), "run")
         where = [f"Cells: {listed(places, '; ')}."] * bool(places) + [f"{count}: {listed(unnamed, most=3)}."] * bool(
             unnamed
         )

@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-from domainbed_sharp.errors import UserError, warn
+from domainbed_sharp.errors import UserError, counted, warn
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.locks import Busy
 from domainbed_sharp.sweep.planning import plan
@@ -53,11 +53,11 @@ def delete_incomplete(spec: Spec, flags: Spec, confirmed: bool) -> int:
         print(f"{state.name:7} {folder.path}  {named[folder]}".rstrip(), flush=True)
     if any(state.name == "unknown" for state in doomed.values()):
         warn("The unknown folders are plain DomainBed's: their jobs may still be queued or running elsewhere.")
-    if doomed and (confirmed or confirm(f"Delete these {len(doomed)} unfinished runs?")):
+    if doomed and (confirmed or confirm(f"Delete {counted(len(doomed), 'unfinished run')}?")):
         for folder in doomed:
             with suppress(Busy):
                 folder.delete()
-        print(f"Deleted {sum(not folder.path.exists() for folder in doomed)} unfinished runs.")
+        print(f"Deleted {counted(sum(not folder.path.exists() for folder in doomed), 'unfinished run')}.")
     return 0
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_sharp.catalogues import get_catalogue
-from domainbed_sharp.errors import UserError, warn
+from domainbed_sharp.errors import UserError, counted, warn
 from domainbed_sharp.records import revisions
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.job import Job
@@ -67,17 +67,17 @@ def launch(spec: Spec, flags: Spec, confirmed: bool, strict: bool = False) -> in
         aside = [RunFolder(path) for path, state in pending.items() if state.name == "unknown" and path not in again]
         if aside:
             warn(
-                f"{len(aside)} unfinished folders are plain DomainBed's, and their jobs may still be queued or "
-                f"running elsewhere. Launching moves them to {sweep.private / 'aside'} and runs them afresh."
+                f"Plain DomainBed left {counted(len(aside), 'unfinished folder')}, whose jobs may still be queued or "
+                f"running elsewhere. Launching moves each to {sweep.private / 'aside'} and runs it afresh."
             )
-        if not confirmed and not confirm(f"Launch {len(todo)} jobs?"):
+        if not confirmed and not confirm(f"Launch {counted(len(todo), 'job')}?"):
             return 0
         _register(sweep, jobs, aside, list(map(RunFolder, again)))
         cells = [cell for cell in cells if not cell.is_settled]
         if launcher == "slurm":
             first = [job for cell in cells for job in cell.before_the_cut()] if cells else todo
             count = slurm.submit(first, cells, sweep, spec["slurm"], catalogue.checkout)
-            print(f"Queued {count} jobs. Follow them with `dbsharp sweep status`.", file=sys.stderr)
+            print(f"Queued {counted(count, 'job')}. Follow the sweep with `dbsharp sweep status`.", file=sys.stderr)
             return 0
         if launcher not in LAUNCHERS:
             catalogue.launchers()[launcher]([launchers.command(job, catalogue.checkout) for job in todo])
@@ -104,7 +104,7 @@ def _to_rerun(jobs: list[Job], states: list[State], algorithms: Collection[str],
     if any(state.name == "running" or state.queued for _, state in own):
         raise UserError("Some of the runs to --rerun are running or queued. Stop them first.")
     if own := [(job, state) for job, state in own if job.folder.path.exists()]:
-        print(f"--rerun moves these {len(own)} runs to {sweep.private / 'aside'}:", file=sys.stderr)
+        print(f"--rerun moves {counted(len(own), 'run')} to {sweep.private / 'aside'}:", file=sys.stderr)
     for job, state in own:
         print(f"  {state.name:7} {job.folder.path.name}  {job}", file=sys.stderr)
     return [job.folder.path for job, _ in own]

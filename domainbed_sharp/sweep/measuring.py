@@ -9,7 +9,7 @@ from tqdm import tqdm
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.checks import settings_problems
 from domainbed_sharp.data.environments import n_cores
-from domainbed_sharp.errors import UserError, refuse, warn
+from domainbed_sharp.errors import UserError, counted, refuse, warn
 from domainbed_sharp.records.folder import RunFolder, find_runs
 from domainbed_sharp.records.settings import HookSettings
 from domainbed_sharp.records.warnings import show, summed
@@ -53,7 +53,7 @@ def measure_all(
             failures += 1
             tqdm.write(f"failed: {list(todo)[index].path}\n  {problem}", file=sys.stderr)
     show(summed(warning for run in todo for warning in warnings_of(run)))
-    print(f"{measured} runs measured, {skipped} already done, {failures} failed.")
+    print(f"{counted(measured, 'run')} measured, {skipped} already done, {failures} failed.")
     return int(failures > 0)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from domainbed_sharp.catalogues.catalogue import Catalogue
 from domainbed_sharp.catalogues.checks import data_problems
 from domainbed_sharp.catalogues.idle import idle_warnings
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import UserError, counted
 from domainbed_sharp.records.job import Job, changes, flag_words, parse_hparams, trained_args
 from domainbed_sharp.records.search import without_point
 from domainbed_sharp.records.warnings import Place, WarningRecord, listed, summed
@@ -39,7 +39,7 @@ def job_lines(jobs: list[Job]) -> Iterator[str]:
     for place, own in _by_algorithm(jobs).items():
         points, draws = len({repr(without_point(parse_hparams(job.given.get("hparams")))) for job in own}), _draws(own)
         grid = f" at each of {points} points of its grid" * (points > 1)
-        counts = f"{len(own)} job{'s' * (len(own) > 1)}, {draws} draw{'s' * (draws > 1)}"
+        counts = f"{counted(len(own), 'job')}, {counted(draws, 'draw')}"
         yield f"  {place.dataset} {place.algorithm}: {counts}{grid}"
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import submitit
 
-from domainbed_sharp.errors import Stopped, UserError
+from domainbed_sharp.errors import Stopped, UserError, counted
 from domainbed_sharp.records.job import Job
 from domainbed_sharp.records.manifest import Manifest
 from domainbed_sharp.state.devices import check_driver
@@ -69,7 +69,7 @@ class Task:
                 signal.raise_signal(signal.SIGUSR2)
             raise SystemExit(128 + stop.number) from None
         if failures:
-            raise RuntimeError(f"{failures} runs failed. See `dbsharp sweep status`.")
+            raise RuntimeError(f"{counted(failures, 'run')} failed. See `dbsharp sweep status`.")
 
     def checkpoint(self, work: Work, checkout: str | None) -> submitit.helpers.DelayedSubmission | None:
         """Requeue, unless a whole time limit went by without progress: the next one would end the same way."""

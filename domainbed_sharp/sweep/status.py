@@ -7,7 +7,7 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import UserError, counted
 from domainbed_sharp.records.folder import RunFolder
 from domainbed_sharp.records.warnings import WarningRecord
 from domainbed_sharp.sweep.state import OVER, STATES, State
@@ -18,7 +18,7 @@ def summary(states: list[State]) -> str:
     shown = [
         f"{counts[name]} {name}" for name in STATES if counts[name] or name not in ("unknown", "interrupted", "cut")
     ]
-    return f"{len(states)} jobs: {', '.join(shown)}."
+    return f"{counted(len(states), 'job')}: {', '.join(shown)}."
 
 
 def result_warnings(root: Path) -> list[WarningRecord]:
@@ -80,7 +80,7 @@ def _time_left(titles: dict[RunFolder, str], states: list[State]) -> str:
     ]
     running = sum(state.name == "running" for state in states)
     wall = max(sum(left) / max(1, running), *left)
-    return f"About {_interval(wall)} left, at {max(1, running)} run{'s' * (running > 1)} at a time."
+    return f"About {_interval(wall)} left, at {counted(max(1, running), 'run')} at a time."
 
 
 def _interval(seconds: float) -> str:

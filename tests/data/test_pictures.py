@@ -167,7 +167,7 @@ def test_image_size_reaches_domainbeds_own_resnet(host, test_data, dbsharp, tmp_
     dbsharp("train", *flags, "--output_dir", tmp_path / "run")
     saved = torch.load(tmp_path / "run/model.pkl")
     assert saved["model_input_shape"] == (3, 28, 28) and saved["model_dict"]["classifier.weight"].shape == (2, 512)
-    assert "1 runs measured" in dbsharp("measure", "--input_dir", tmp_path / "run", "--bounds", "binomial").out
+    assert "1 run measured" in dbsharp("measure", "--input_dir", tmp_path / "run", "--bounds", "binomial").out
 
 
 def test_image_size_is_refused_for_digits(dbsharp, tmp_path):

@@ -146,7 +146,7 @@ def test_requested_measures_belong_to_their_step(finished, dbsharp, tmp_path, mo
 
 
 def test_measure_agrees_skips_and_adds(finished, bare, dbsharp):
-    assert "1 runs measured" in dbsharp("measure", "--input_dir", bare.parent).out
+    assert "1 run measured" in dbsharp("measure", "--input_dir", bare.parent).out
     for name in ("sharpness.jsonl", "bounds.jsonl"):
         assert rows(bare / name) == [row for row in rows(finished / name) if row["step"] == 11]
     assert len(json.loads((bare / "run.json").read_text())["checks"]) == 12
@@ -173,7 +173,7 @@ def test_measure_names_each_bad_run_and_goes_on(bare, dbsharp, tmp_path):
     torch.save(checkpoint | {"args": Trap(tmp_path / "sprung")}, folders["trap"] / "model.pkl")
     torch.save(checkpoint | {"args": checkpoint["args"] | {"trial_seed": 5}}, folders["other"] / "model.pkl")
     printed = dbsharp("measure", "--input_dir", bare.parent, *QUICK, status=1)
-    assert "1 runs measured, 0 already done, 4 failed" in printed.out
+    assert "1 run measured, 0 already done, 4 failed" in printed.out
     assert all(text in printed.err for text in ("no checkpoint", "damaged", "would run code", "does not match"))
     assert not (tmp_path / "sprung").exists() and not any((f / "bounds.jsonl").exists() for f in folders.values())
 

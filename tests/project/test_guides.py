@@ -69,7 +69,7 @@ def test_from_a_fork_to_a_paper(checkout, test_data, follow, tmp_path, monkeypat
     for path in (tmp_path / runs["ERM"]).iterdir():
         if path.name not in ("results.jsonl", "model.pkl", "done"):  # what plain DomainBed leaves
             path.unlink()
-    assert "1 runs measured" in follow("existing-sweep", SWEEP=runs["ERM"], doctor="list", **fork)
+    assert "1 run measured" in follow("existing-sweep", SWEEP=runs["ERM"], doctor="list", **fork)
 
 
 def test_a_spec_for_gpus_and_slurm(checkout, test_data, follow, tmp_path, monkeypatch):

@@ -147,6 +147,14 @@ def test_winners_and_edges(sweep, dbsharp):
     assert "SAM: in 12 of 12 cases the winning lr lies at the high edge" in printed
 
 
+@pytest.mark.parametrize(("at_the_edge", "cases", "said"), [(2, 2, False), (3, 3, True), (3, 6, False), (4, 6, True)])
+def test_a_wider_range_is_advised_for_most_winners_and_at_least_three(dbsharp, tmp_path, at_the_edge, cases, said):
+    for trial, (draw, lr) in product(range(cases), enumerate(RATES)):
+        steps = {0: level(0.5, 0.9 if draw == 1 + (trial < at_the_edge) else 0.6)}
+        write_run(tmp_path / f"{trial}-{draw}", steps, resolved={"lr": lr}, trial_seed=trial, hparams_seed=draw)
+    assert ("lies at the high edge" in dbsharp("hparams", "--input_dir", tmp_path).out) == said
+
+
 def test_each_figure_draws_the_right_numbers_on_the_axes_that_it_is_given(sweep):
     frame = load_results(sweep)
 

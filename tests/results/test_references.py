@@ -33,6 +33,13 @@ def test_the_marks_are_the_verdicts_of_compare(sweep, dbsharp):
     assert verdicts == {"Good": "higher", "Bad": "lower", "Noisy": "too few trials to tell"}
 
 
+def test_one_trial_claims_no_test(tmp_path, dbsharp):
+    for name, accuracy in (("ERM", 0.5), ("Good", 0.9)):
+        write_run(tmp_path / name, {0: level(accuracy)}, algorithm=name)
+    printed = dbsharp("table", "--input_dir", tmp_path, "--baseline", "ERM").out
+    assert "no difference from ERM can be tested" in printed and "t-test" not in printed
+
+
 def test_published_rows_stand_apart_and_are_never_bold(sweep, dbsharp):
     flags = "table", "--input_dir", sweep, "--published", "--baseline", "ERM"
     ours, theirs = dbsharp(*flags).out.split(r"\textit{Published}")

@@ -61,7 +61,7 @@ def test_bit_identical_to_a_plain_run_and_measurable_afterwards(
     assert same_state(saved_weights(ours / "model.pkl"), saved_weights(plain / "model.pkl"))
 
     before = {path.name: path.read_bytes() for path in plain.iterdir()}
-    assert "1 runs measured" in dbsharp("measure", "--input_dir", plain).out
+    assert "1 run measured" in dbsharp("measure", "--input_dir", plain).out
     assert {name: (plain / name).read_bytes() for name in before} == before
     assert {row["step"] for row in rows(plain / "bounds.jsonl")} == {2}
 

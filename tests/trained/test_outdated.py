@@ -206,6 +206,6 @@ def test_measures_of_a_plain_run_that_was_trained_again(host, dbsharp, tmp_path)
         for name in ("results.jsonl", "model.pkl", "done"):
             shutil.copy(tmp_path / str(seed) / name, tmp_path / "plain")
         assert ("outdated" in warned(tmp_path / "plain")) == bool(seed)
-        assert "1 runs measured" in dbsharp("measure", "--input_dir", tmp_path / "plain", "--bounds").out
+        assert "1 run measured" in dbsharp("measure", "--input_dir", tmp_path / "plain", "--bounds").out
     found, expected = (load_results(tmp_path / name)["kappa"].iloc[-1] for name in ("plain", "1"))
     assert found == pytest.approx(expected, 1e-5) and "outdated" not in warned(tmp_path / "plain")

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from domainbed_sharp.errors import counted
 from domainbed_sharp.records.description import Description
 from domainbed_sharp.records.files import Row, read_rows
 from domainbed_sharp.records.folder import RunFolder
@@ -142,7 +143,7 @@ def _valid_bounds(path: Path, warn: Callable[[str], None]) -> list[tuple[_Bound,
     rows = read_rows(path, warn)
     valid = [(place, row) for row in rows if (place := fitting(row, _Bound))]
     if len(valid) < len(rows):
-        warn(f"{path}: left out {len(rows) - len(valid)} rows without a valid step, env, bound or loss.")
+        warn(f"{path}: left out {counted(len(rows) - len(valid), 'row')} without a valid step, env, bound or loss.")
     return valid
 
 

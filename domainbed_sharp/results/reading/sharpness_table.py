@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from domainbed_sharp.errors import counted
 from domainbed_sharp.records.files import decoded_whole, read_rows
 from domainbed_sharp.records.schema import Index, fitting
 from domainbed_sharp.results.reading.run_data import is_number
@@ -111,5 +112,5 @@ def _read_carefully(path: Path, warn: Callable[[str], None]) -> tuple[tuple[str,
         cleaned |= {name: row[name] for name in _Split.__struct_fields__ if name in row and name != "role"}
         valid += filter(None, [fitting(cleaned, model)])
     if len(valid) < len(rows):
-        warn(f"{path}: left out {len(rows) - len(valid)} rows without a valid step, env, n or split.")
+        warn(f"{path}: left out {counted(len(rows) - len(valid), 'row')} without a valid step, env, n or split.")
     return columns, valid

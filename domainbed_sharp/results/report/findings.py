@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pandas as pd
 
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import UserError, counted
 from domainbed_sharp.records.warnings import WarningRecord, listed
 from domainbed_sharp.results.analysis.comparison import comparisons
 from domainbed_sharp.results.analysis.correlation import MIN_DRAWS
@@ -62,7 +62,7 @@ def _best(results: Results, dataset: str, selection: str, pairs: pd.DataFrame | 
         yield f"Under `{selection}` the algorithms share no target, so none can be called the best."
         return
     ranked, count = means.mean(axis=1).sort_values(ascending=False, kind="stable"), means.shape[1]
-    best, figure = ranked.index[0], f"{number(ranked.iloc[0], True)}% over {count} target{'s' * (count > 1)}"
+    best, figure = ranked.index[0], f"{number(ranked.iloc[0], True)}% over {counted(count, 'target')}"
     if len(ranked) == 1:
         yield f"{best} is the only algorithm. Its mean accuracy is {figure}."
         return
@@ -100,7 +100,7 @@ def _predictors(prediction: Prediction, dataset: str) -> Iterator[str]:
     for row in prediction.coverage.query("dataset == @dataset and metric == 'disagreement'").itertuples():
         yield (
             f"Without target labels, `disagreement` was at or above the target error in {round(row.coverage * row.n)} "
-            f"of {row.n} runs, with a mean slack of {number(row.slack, True)} points."
+            f"of {counted(row.n, 'run')}, with a mean slack of {number(row.slack, True)} points."
         )
 
 

@@ -35,6 +35,9 @@ def mark_differences(table: PaperTable, results: Results, layout: Layout, baseli
             (line.entries[(means or own)[0]].marks if means or len(own) == 1 else line.marks).append(
                 mark(table.footnotes, text)
             )
+    if (pairs["trials"] == 1).all():
+        table.caption += f" With one trial, no difference from {renamed.get(baseline, baseline)} can be tested."
+        return
     few = (
         " With so few trials, the lack of a mark says little."
         if (pairs["verdict"] == "too few trials to tell").any()

@@ -7,7 +7,7 @@ from pathlib import Path
 from domainbed_sharp.bounds.bound import check_delta
 from domainbed_sharp.bounds.concentration import clopper_pearson, hypergeometric_limit
 from domainbed_sharp.bounds.stratified_bound import Stratum, domain_limit, most_errors
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import UserError, counted
 from domainbed_sharp.records.fingerprints import weights_print, what_was_edited
 from domainbed_sharp.records.warnings import listed
 from domainbed_sharp.trained.new_domain.listing import Listing
@@ -68,7 +68,7 @@ def certify(folder: Path, delta: float | None) -> Certificate:
         estimate = sum(each.size * each.errors / each.labelled for each in strata if each.labelled) / population
         drawn = f"pictures of a stratified sample (an error of about {estimate:.0%} once it is weighted)"
     sentence = (
-        f"With {errors} error{'s' * (errors != 1)} in {n} {drawn}, and with {100 * (1 - delta):g}% "
+        f"With {counted(errors, 'error')} in {n} {drawn}, and with {100 * (1 - delta):g}% "
         f"confidence in each figure, the model's error is at most {rounded_up(value)} on the domain that the "
         f"folder was sampled from, and at most {rounded_up(most / population)} on this folder ({most:,} of "
         f"{population:,} pictures)."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from domainbed_sharp.data import reader
 from domainbed_sharp.data.trees import Tree
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import UserError, counted
 from domainbed_sharp.records.fingerprints import Fingerprints, contents_print, digest
 from domainbed_sharp.trained.new_domain.sample import shown_path
 
@@ -28,7 +28,7 @@ class Listing:
             for paths in (list(tree.pictures(root)), tree.skipped)
         )
         if not (names or may_be_empty):
-            others = f" It has {len(skipped)} other files, such as {skipped[0]}." if skipped else ""
+            others = f" It has {counted(len(skipped), 'other file')}, such as {skipped[0]}." if skipped else ""
             raise UserError(f"There is no picture in {root}.{others} Formats such as JPEG and PNG are read.")
         return cls(root, names, skipped)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from domainbed_sharp.bounds.bound import check_delta
 from domainbed_sharp.bounds.stratified_bound import MAX_LABELS
 from domainbed_sharp.catalogues.catalogue import default_device
-from domainbed_sharp.errors import UserError
+from domainbed_sharp.errors import UserError, counted
 from domainbed_sharp.hook.bound_rows import bound_row
 from domainbed_sharp.records import files, locks
 from domainbed_sharp.records.schema import FORMAT
@@ -131,7 +131,7 @@ def _check_replaceable(drawing: Drawing) -> None:
 
 def _counts(found: Predictions, classes: list[str], model: str) -> str:
     shares = (f"{classes[label]} ({n / len(found.classes):.0%})" for label, n in Counter(found.classes).most_common())
-    return f"{model} classified {len(found.classes):,} pictures as {listed(shares)}."
+    return f"{model} classified {counted(len(found.classes), 'picture')} as {listed(shares)}."
 
 
 def _left_out(listing: Listing, found: Predictions) -> list[str]:
