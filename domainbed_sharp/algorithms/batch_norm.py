@@ -12,9 +12,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from domainbed_sharp.algorithms.hparams import HParam
 from domainbed_sharp.algorithms.interface import SourceDomains, inputs_and_labels
+from domainbed_sharp.records import revisions
 from domainbed_sharp.state.isolation import evaluating, forked_generators
 
 BN_BATCHES = HParam("average_bn_batches", 500, low=1)  # at the last step; a tenth of it before
+FEWEST_BATCHES = 20  # a momentum of 0.1 averages over about as many
 
 
 def unfrozen_names(model: nn.Module) -> list[str]:
@@ -24,6 +26,12 @@ def unfrozen_names(model: nn.Module) -> list[str]:
         for name, module in model.named_modules()
         if isinstance(module, _BatchNorm) and module.training and module.track_running_stats
     ]
+
+
+def most_batches(model: nn.Module, wanted: int, n_steps: int) -> int:
+    """So that one estimate reads no more than a short run trains on."""
+    enough = max(FEWEST_BATCHES, n_steps)
+    return enough if enough < wanted and unfrozen_names(model) and revisions.applies("bn_batches") else wanted
 
 
 @torch.no_grad()

@@ -78,6 +78,8 @@ class Composite(nn.Module):
         if self._recipe.averager:
             self._averager = AVERAGERS[self._recipe.averager](self.hparams, sources.n_steps)
             self._averager.begin({name: weight.detach() for name, weight in self.base.named_parameters()})
+            wanted = self.hparams[batch_norm.BN_BATCHES.name]
+            self._most_batches = batch_norm.most_batches(self.base, wanted, sources.n_steps)
 
     def update(self, minibatches: Minibatches, *args: Any, **kwargs: Any) -> dict[str, float]:
         with at_step(self._step, self._sources.n_steps, self._stepping, self.base) if self._stepping else nullcontext():
@@ -135,7 +137,7 @@ class Composite(nn.Module):
         if unfrozen:
             count = self.hparams[batch_norm.BN_BATCHES.name]
             count = count if self._step >= self._sources.n_steps else math.ceil(count / 10)
-            batch_norm.reestimate_on_sources(self.averaged, unfrozen, self._sources, count)
+            batch_norm.reestimate_on_sources(self.averaged, unfrozen, self._sources, min(count, self._most_batches))
 
     @torch.no_grad()
     def _validation_loss(self) -> float:

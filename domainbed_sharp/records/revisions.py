@@ -15,6 +15,7 @@ CORRECTIONS: Final = {
     "asam": 2,
     "quick_gelu": 3,
     "miro_stem": 3,
+    "bn_batches": 3,
 }
 LATEST: Final = 3
 

@@ -8,13 +8,14 @@ from torch import nn
 from torch.nn import functional as F
 
 from domainbed_sharp import UserError, sharpness
-from domainbed_sharp.algorithms import conv_rsc
+from domainbed_sharp.algorithms import batch_norm, conv_rsc
 from domainbed_sharp.algorithms.averaging import SWA
 from domainbed_sharp.algorithms.hparams import draw
 from domainbed_sharp.algorithms.interface import inputs_and_labels
 from domainbed_sharp.algorithms.recipe import AVERAGERS, BASES, STEP_RULES, Recipe
 from domainbed_sharp.algorithms.swad import SWAD
 from domainbed_sharp.catalogues import get_catalogue
+from domainbed_sharp.records import revisions
 
 ENGINE = get_catalogue("standalone")
 EVERY = [*(name for name in BASES if name != "ZeroShot"), *STEP_RULES, *AVERAGERS, "ConvRSC+SAM+SWAD", "ConvRSC+FAM"]
@@ -221,6 +222,28 @@ def test_batch_norm_is_reestimated_for_the_average():
     assert torch.allclose(norm.running_mean, torch.cat(outputs).mean((0, 2, 3)), atol=1e-5)
     assert torch.allclose(norm.running_var, sum(z.var((0, 2, 3)) for z in outputs) / 5, atol=1e-5)
     assert norm.momentum == 0.1
+
+
+@pytest.mark.parametrize(
+    ("n_steps", "hparams", "revision", "counts", "recorded"),
+    [
+        (4, {}, 3, [20, 20], True),
+        (60, {}, 3, [50, 60], True),
+        (60, {"average_bn_batches": 60}, 3, [6, 60], False),
+        (4, {}, 2, [50, 500], False),
+        (4, {"backbone": "mlp"}, 3, [], False),
+    ],
+)
+def test_batch_norm_reads_no_more_than_a_short_run(monkeypatch, n_steps, hparams, revision, counts, recorded):
+    found = []
+    monkeypatch.setattr(batch_norm, "reestimate_on_sources", lambda *args: found.append(args[-1]))
+    with revisions.under(revision) as applied:
+        algorithm = build(ENGINE, "SWA", n_steps, **hparams)
+    for step in range(n_steps):
+        algorithm.update(random_batches(step))
+        if step >= n_steps - 2:
+            algorithm.predictor()
+    assert found == counts and ("bn_batches" in applied) == recorded
 
 
 def test_a_7_by_7_map_loses_its_17_strongest_cells():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from domainbed_sharp.algorithms.batch_norm import FEWEST_BATCHES
 from domainbed_sharp.catalogues import get_catalogue
 from domainbed_sharp.catalogues.catalogue import default_device
 from domainbed_sharp.errors import RunFailed, UserError, refuse
@@ -25,7 +26,7 @@ from domainbed_sharp.trained.combining.derived import derive
 from domainbed_sharp.trained.combining.groups import Group, groups_of, problems, train_args
 
 ABSENT = ("failed", "unfinished", "missing")  # kinds of warning, which are given before the work
-FEWEST_BATCHES, MOST_BATCHES = 20, 500  # for a soup's BatchNorm; a momentum of 0.1 averages over about the fewest
+MOST_BATCHES = 500  # for a soup's BatchNorm
 
 
 def combine(
