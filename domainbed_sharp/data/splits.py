@@ -66,6 +66,11 @@ class Split:
         return x[self._rows].to(self._device), y[self._rows].to(self._device)
 
     @property
+    def _of_plain_files(self) -> bool:
+        kind = type(self._environment)
+        return kind is Images or (kind is ImageFolder and self._environment.target_transform is None)
+
+    @property
     def environment(self) -> Any:
         return self._environment
 
@@ -110,6 +115,9 @@ class Split:
         options: dict[str, Any] = {"num_workers": self._workers, "worker_init_fn": _outlast_a_stop}
         options["generator"] = torch.Generator().manual_seed(seed)
         if self._seeded:
+            # Starting a worker costs more than one batch. But a fork's dataset may keep a file open once it is read.
+            if isinstance(positions, tuple) and len(positions) == 1 and self._of_plain_files:
+                options["num_workers"] = 0
             requests = ((seed_hash(seed, number), wanted.tolist()) for number, wanted in numbered)
             return _pairs(DataLoader(_SeededBatches(self.examples), None, sampler=requests, **options))
         # Each worker draws its augmentation from one sequence, so the way back to a batch is through all before it.
@@ -153,8 +161,7 @@ class Split:
         return [batch]
 
     def labels(self) -> Tensor:
-        plain = type(self._environment) is ImageFolder and self._environment.target_transform is None
-        if plain or type(self._environment) is Images:
+        if self._of_plain_files:
             return torch.tensor([label for _, label in self._environment.samples])[self._rows]
         return torch.cat([y for _, y, _ in self.in_order(EVAL_BATCH, seed=0)]).cpu()
 

@@ -89,6 +89,15 @@ def test_a_batch_depends_on_its_step_alone_and_each_picture_has_its_own_draws(tm
     assert len(torch.cat(batches).flatten(1).unique(dim=0)) == 12
 
 
+def test_a_pass_of_one_batch_needs_no_worker_and_has_a_workers_draws(tmp_path, monkeypatch):
+    split = Split(Folders(str(image_tree(tmp_path)), [1], {"data_augmentation": True})[0])
+    from_a_worker, state = next(split.in_order(4, seed=3))[0], torch.get_rng_state()
+    monkeypatch.delattr(os, "fork")
+    ((own, _, _),) = split.in_order(4, seed=3, limit=4)
+    assert own.equal(from_a_worker) and torch.get_rng_state().equal(state)
+    assert not own.equal(next(split.in_order(4, seed=4, limit=4))[0])
+
+
 def test_a_forks_own_transform_or_reader_is_left_to_itself(pacs):
     assert is_standard(pacs[0].transform) and is_standard(pacs[1].transform)
     pacs[1].transform.transforms[2] = transforms.ColorJitter(0.3, 0.3, 0.3, 0.1)
