@@ -55,7 +55,7 @@ def accuracies(folder):
 
 
 def saved_weights(path):
-    return torch.load(path, weights_only=True)["model_dict"]
+    return torch.load(path, "cpu", weights_only=True)["model_dict"]
 
 
 def same_state(a, b):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import few_photographs, image_tree, made_up_camelyon, rows
+from support import few_photographs, image_tree, made_up_camelyon, rows, words
 from torch.utils.data import Subset, TensorDataset
 
 from domainbed_sharp import UserError, load_model
@@ -135,7 +135,7 @@ def test_wilds_camelyon_through_the_real_loader(host, dbsharp, tmp_path):
     dbsharp("train", *flags, "--hparams", '{"backbone": "cnn", "batch_size": 2}', "--output_dir", tmp_path / "run")
     assert "1 run measured" in dbsharp("measure", "--input_dir", tmp_path / "run", "--delta", 0.1).out
     table = dbsharp("collect_results", "--input_dir", tmp_path / "run").out
-    assert "hospital_2" in table and "-- kappa" in table and "WILDS leaderboard" in table
+    assert "hospital_2" in table and "-- kappa" in table and "WILDS leaderboard" in words(table)
 
 
 @pytest.mark.parametrize("path", [1, 2])
