@@ -21,7 +21,7 @@ from domainbed_sharp.results.reading.domainbed_names import _ALGORITHMS
 
 X = torch.randn(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 # A random network's classes are nearly tied, so any rounding changes some predictions.
-JUMPING = ("step_time", "_acc", "top_class_share", "calibration_error")
+JUMPING = ("step_time", "_acc", "_accuracy", "macro_f1", "top_class_share", "calibration_error")
 QUICK = ("URM", "CORAL+SAM+SWAD", "Fish", "ANDMask", "Mixup", "MIRO")
 OURS = ["CORAL+SAM+SWAD", "MIRO", "FAM", "ASAM", "GSAM", "SAGM", "SWA", "BMA"]
 EVERY = [name for name in _ALGORITHMS.split() if name not in ("TRM", "RDM", "Fishr")] + OURS

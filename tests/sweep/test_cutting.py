@@ -96,7 +96,8 @@ def test_a_kill_changes_nothing(whole, dbsharp, tmp_path, moment):
 def test_slurm_keeps_the_same_runs(whole, dbsharp, tmp_path):
     words = launch(whole, tmp_path, "--keep", 2, "--command_launcher", "slurm")
     assert "Queued 6" in dbsharp(*words).err
-    assert "Queued 0" in dbsharp(*words).err
+    tasks = (tmp_path / ".dbsharp/sweep.json").read_text()
+    assert "Queued" not in dbsharp(*words).err and (tmp_path / ".dbsharp/sweep.json").read_text() == tasks
     wait_until(lambda: not subprocess.run(["squeue", "--noheader"], capture_output=True).stdout, 400)
     assert_kept(tmp_path, whole, 2)
 
