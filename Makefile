@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/dbsharp demo
 
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from domainbed_sharp.errors import UserError
 from domainbed_sharp.sweep import pool
 from domainbed_sharp.train.progress import Display
 
-# The suite runs three processes on two cores, since some tests mostly wait.
+# The suite runs two processes side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 

@@ -86,7 +86,7 @@ def test_accents_are_one_class_however_they_are_spelt_and_skipped_files_are_list
     assert "Skipping 3 files" in printed and "notes.txt" in printed and "Thumbs" not in printed
     assert open_run(tmp_path / "run").classes == ["caff", "café"]
     (warning,) = described(tmp_path / "run")["warnings"]
-    assert warning["cause"].startswith("2 files") and "1.heic" in warning["cause"]
+    assert warning["cause"].startswith("An unknown extension leaves out 2 possible") and "1.heic" in warning["cause"]
 
 
 def huge(path):
