@@ -188,6 +188,7 @@ def test_domainbeds_algorithms_on_many_domains(host, train, save, listed):
     assert "would draw its splits anew" in train(data, "--engine", "domainbed", "--loop", "script", status=2)
 
 
+@pytest.mark.whole
 def test_a_forks_dataset_owns_its_splits_and_an_edited_script_is_refused(checkout, tmp_path):
     source = """
 class Mine(Debug28):

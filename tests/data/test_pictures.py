@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from scipy.stats import ks_2samp
-from support import ROOT, accuracies, assert_same_run, described, few_photographs, image_tree, python, rows
+from support import ROOT, accuracies, assert_same_run, described, few_photographs, image_tree, python, rows, slow
 from torchvision import transforms
 
 from domainbed_sharp.data import Folders, augmentation
@@ -50,7 +50,7 @@ def statistics(x):
     return [*x.mean((2, 3)).T, grey.std((1, 2)), greyness.round(decimals=3), *places]
 
 
-@pytest.mark.parametrize("shape", [(80, 80), (100, 75), (40, 130)])
+@pytest.mark.parametrize("shape", [slow((80, 80)), (100, 75), slow((40, 130))])
 def test_the_augmentation_has_domainbeds_distribution(pacs, shape):
     side, n = 64, 1200
     picture = pacs[2].loader(pacs[2].samples[3][0]).resize(shape)

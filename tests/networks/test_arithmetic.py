@@ -17,6 +17,7 @@ from support import (
     rows,
     saved_weights,
     skip_what_the_checkout_cannot_run,
+    slow,
 )
 
 from domainbed_sharp import load_results
@@ -47,7 +48,7 @@ def convolutions(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", ["CORAL+SWAD", "MLDG", "Fish", "URM", "IGA", "ERMPlusPlus", "SAM"])
+@pytest.mark.parametrize("name", ["CORAL+SWAD", "Fish", "SAM", *map(slow, ["MLDG", "URM", "IGA", "ERMPlusPlus"])])
 @skip_what_the_checkout_cannot_run()
 def test_bf16_trains_every_copy_in_half_and_measures_in_float32(host, dbsharp, stopped, tmp_path, convolutions, name):
     if name.split("+")[0] not in [*host.bases, "SAM"]:
@@ -129,7 +130,7 @@ def test_a_network_or_an_algorithm_that_calls_view_still_trains(host, dbsharp, t
     assert all(rows(tmp_path / name / "results.jsonl")[0]["norm"] > 0 for name in ("gradients", "maps"))
 
 
-@pytest.mark.parametrize("name", ["SAM+SWAD", "MLDG", "Fish", "ANDMask", "IGA", "ConvRSC"])
+@pytest.mark.parametrize("name", ["SAM+SWAD", "Fish", *map(slow, ["MLDG", "ANDMask", "IGA", "ConvRSC"])])
 @skip_what_the_checkout_cannot_run()
 def test_compiling_changes_no_step(host, dbsharp, stopped, tmp_path, monkeypatch, name):
     calls = []

@@ -63,7 +63,7 @@ def test_every_algorithm_trains_as_without_the_cache(host, both, monkeypatch, al
     assert_alike(cached, plain)
 
 
-@pytest.mark.parametrize("tune", ["head", "last:2"])
+@pytest.mark.parametrize("tune", [slow("head"), "last:2"])
 def test_the_measures_and_the_bounds_are_those_of_the_pictures(both, tune):
     flags = "--measures", "adaptive_worst", "--measure_samples", 4, "--bounds", "robust", "atc", "binomial"
     cached, plain = both("clip", *flags, tune=tune, head="text", lr=1e-4)
@@ -160,7 +160,8 @@ def test_an_algorithm_that_changes_its_inputs_later_is_stopped(host, train, monk
     assert "has begun to change its inputs" in train("vit", *flags, tune="last:1", status=2)
 
 
-@pytest.mark.parametrize("tune", ["last:1", slow("lora:2"), slow("head")])
+@pytest.mark.whole
+@pytest.mark.parametrize("tune", ["last:1", "lora:2", "head"])
 def test_on_a_pretended_gpu(train, words_for, tmp_path, tune):
     hparams = {"tune": tune, "head": "fixed_text", "text_margin": 0.3, "optimizer": "adamw", "schedule": "cosine"}
     flags = words_for("clip", "--algorithm", "SAM+WiSE", **hparams)
@@ -169,7 +170,7 @@ def test_on_a_pretended_gpu(train, words_for, tmp_path, tune):
     assert_alike(tmp_path / "gpu", train("clip", "--algorithm", "SAM+WiSE", **hparams))
 
 
-@pytest.mark.parametrize("tune", ["last:1", "lora:2"])
+@pytest.mark.parametrize("tune", ["last:1", slow("lora:2")])
 def test_bf16_is_close_to_fp32(train, tune):
     runs = [train("clip", "--precision", each, tune=tune, head="text") for each in ("fp32", "bf16")]
     losses = [[row["loss"] for row in rows(each / "results.jsonl")] for each in runs]

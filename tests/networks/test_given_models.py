@@ -35,6 +35,7 @@ def launch(dbsharp, pictures, tmp_path):
     return call
 
 
+@pytest.mark.whole
 def test_a_sweep_of_partly_tuned_models_moves_and_takes_every_command(launch, dbsharp, pictures, tmp_path):
     clip = local_clip(tmp_path / "clip", 0)
     spec = 'algorithms = ["ERM", "ZeroShot", "WiSE"]'

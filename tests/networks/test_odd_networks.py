@@ -63,6 +63,7 @@ def test_a_drawn_value_and_one_that_acts_are_not_idle(host, train):
     assert not described(folder).get("idle") and "idle" not in warned(folder)
 
 
+@pytest.mark.whole
 def test_a_key_that_a_fork_reads_itself_stays_its_own(checkout, tmp_path):
     from support import fork_with, python
 

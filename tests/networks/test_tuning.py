@@ -159,6 +159,7 @@ def test_the_defaults_spelt_out_change_nothing(train):
     assert same_state(*(saved_weights(train("vit", **each) / "model.pkl") for each in ({}, spelt)))
 
 
+@pytest.mark.whole
 def test_real_clip_gives_open_clips_logits(train, test_data, tmp_path):
     open_clip = pytest.importorskip("open_clip")
     try:

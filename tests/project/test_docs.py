@@ -35,7 +35,7 @@ def test_the_pages_that_the_code_names_are_there():
 
 @pytest.mark.parametrize(
     "page",
-    [slow(p) if p.stem == "analysis" else p for p in PAGES if blocks(p, "bash quick")],
+    [slow(p) if p.stem in ("analysis", "sweeps") else p for p in PAGES if blocks(p, "bash quick")],
     ids=lambda page: f"{page.parent.name}/{page.name}",
 )
 def test_quick_commands(page, dbsharp, tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ def test_spec_values(tmp_path, changes):
         assert planning.plan(sound | changes, {"engine": "standalone", "output_dir": str(tmp_path)}, False)[1]
 
 
-@bounded
+@settings(bounded, max_examples=80)
 @given(st.sampled_from(["results.jsonl", "sharpness.jsonl", "bounds.jsonl", "run.json"]), st.integers(0, 999), values)
 def test_records(tmp_path_factory, name, place, value):
     steps, description = (

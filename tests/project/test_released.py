@@ -79,6 +79,7 @@ def test_a_command_repeats_its_run(folder, request, dbsharp, tmp_path):
 
 @same_seeds
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="the sweep was trained on one core")
+@pytest.mark.whole
 def test_a_sweep_on_photographs_continues_on_its_data_path(host, released):
     (old,) = (RELEASED / "photographs").glob("[!.]*")
     (released / "photographs" / old.name / "done").unlink()

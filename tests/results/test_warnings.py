@@ -7,7 +7,7 @@ import shutil
 from functools import partial
 
 import pytest
-from support import TINY, cells, described, fork_with, image_tree, level, python, rows, write_run
+from support import TINY, cells, described, fork_with, image_tree, level, python, rows, slow, write_run
 
 from domainbed_sharp import load_results
 from domainbed_sharp.catalogues import builtin
@@ -64,11 +64,11 @@ def outputs(dbsharp, root, *flags, status=0):
     ("fault", "kind", "phrase"),
     [
         ("failed", "failed", "out of memory"),
-        ("plain", "failed", "out of memory"),
-        ("missing", "missing", "lacks 1 of its runs"),
+        slow("plain", "failed", "out of memory"),
+        slow("missing", "missing", "lacks 1 of its runs"),
         ("valley", "no_valley", "found no valley"),
-        ("chance", "near_chance", "near chance"),
-        ("draws", "unequal_draws", "ERM has 2 draws"),
+        slow("chance", "near_chance", "near chance"),
+        slow("draws", "unequal_draws", "ERM has 2 draws"),
         ("settings", "settings", "resnet18 (false and true)"),
     ],
 )
@@ -203,6 +203,7 @@ class Wary(ERM):
 """
 
 
+@pytest.mark.whole
 def test_a_forks_warning_and_its_edits_are_recorded(checkout, tmp_path):
     fork = fork_with(checkout, tmp_path / "fork", algorithms=WARNING)
     git = ["git", "-C", tmp_path / "fork", "-c", "user.name=a", "-c", "user.email=a@example.com"]

@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from support import assert_same_run, cells, described, forked, rows, slow, wait_until, warned, words
+from support import assert_same_run, cells, described, forked, rows, wait_until, warned, words
 
 from domainbed_sharp import load_results
 from domainbed_sharp.scripts.main import run
@@ -77,7 +77,8 @@ def test_the_best_draws_go_on_as_if_nothing_were_cut(whole, dbsharp, tmp_path):
     assert "was cut" not in words(dbsharp("table", "--input_dir", out).out)
 
 
-@pytest.mark.parametrize("moment", [slow("results.jsonl"), "state.pt", slow("done")])
+@pytest.mark.whole
+@pytest.mark.parametrize("moment", ["results.jsonl", "state.pt", "done"])
 def test_a_kill_changes_nothing(whole, dbsharp, tmp_path, moment):
     launcher = forked(launch(whole, tmp_path, "--keep", 2, "--jobs", 1))
     wait_until(

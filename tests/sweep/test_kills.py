@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from support import TINY, accuracies, forked, rows, slow, wait_until
+from support import TINY, accuracies, forked, rows, wait_until
 
 from domainbed_sharp.scripts.main import run
 
@@ -36,9 +36,10 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.whole
 @pytest.mark.parametrize(
     ("victim", "number"),
-    [slow("launcher", signal.SIGTERM), slow("launcher", signal.SIGKILL), ("worker", signal.SIGKILL)],
+    [("launcher", signal.SIGTERM), ("launcher", signal.SIGKILL), ("worker", signal.SIGKILL)],
 )
 def test_an_interrupted_sweep_leaves_nothing_behind_and_continues(undisturbed, dbsharp, tmp_path, victim, number):
     launcher = forked(["sweep", "launch", *SWEEP, "--output_dir", tmp_path])

@@ -192,6 +192,7 @@ def test_a_plain_sweep_is_continued_and_domainbed_reads_ours(checkout, host, in_
     assert len(records) == 12 and {record["args"]["algorithm"] for record in records} == {"ERM", "SWAD"}
 
 
+@pytest.mark.whole
 def test_a_forks_launcher_gets_commands_that_run(checkout, host, dbsharp, tmp_path, monkeypatch):
     received = []
     monkeypatch.setitem(host.launchers(), "mine", received.extend)

@@ -28,7 +28,7 @@ QUICK = ["--bounds", "binomial", "robust"]
 # Early, so that the algorithms which then replace their optimiser do so both before and after a stop.
 EARLY = dict.fromkeys([f"{owner}_penalty_anneal_iters" for owner in ("irm", "vrex", "ib", "rdm")], 1)
 EARLY |= {"eqrm_burnin_iters": 2, "linear_steps": 1, "d_steps_per_g": 2, "average_bn_batches": 2, "n_meta_test": 1}
-USUAL = ("ERM", "ERMPlusPlus", "DANN", "Fish", "GroupDRO", "IRM", "MTL")
+USUAL = ("ERM", "DANN", "IRM", "CORAL+SAM+SWAD", "Fish+SWA", "GroupDRO+GSAM", "ERMPlusPlus+SWAD")
 COMPOSITES = ["CORAL+SAM+SWAD", "Fish+SWA", "GroupDRO+GSAM", "FAM+SWAD", "ConvRSC+ASAM", "ERMPlusPlus+SWAD"]
 
 
@@ -39,7 +39,7 @@ def upstream(host):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the loops are equal bit for bit on a CPU")
-@pytest.mark.parametrize("name", [*(n if n in USUAL else slow(n) for n in _ALGORITHMS.split()), *COMPOSITES])
+@pytest.mark.parametrize("name", [n if n in USUAL else slow(n) for n in [*_ALGORITHMS.split(), *COMPOSITES]])
 @skip_what_the_checkout_cannot_run()
 def test_both_loops_and_a_resumed_run_agree(host, upstream, dbsharp, stopped, tmp_path, name):
     if name.split("+")[0] not in [*host.bases, "FAM", "ConvRSC"]:

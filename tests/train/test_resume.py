@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from support import DEBUG, TINY, assert_same_run, described, fork_with, forked, image_tree, python, wait_until
+from support import DEBUG, TINY, assert_same_run, described, fork_with, forked, image_tree, python, slow, wait_until
 
 from domainbed_sharp.catalogues import builtin
 from domainbed_sharp.hook import hook
@@ -76,7 +76,7 @@ def test_30_kills_at_random_moments(photographs, dbsharp, tmp_path, monkeypatch)
     assert resumed >= 5
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, slow(signal.SIGUSR2), slow(signal.SIGINT)])
 def test_a_signal_saves_between_checkpoints(dbsharp, stopped, tmp_path, number):
     flags = [*TINY, *QUICK, "--algorithm", "SWAD", "--output_dir"]
     dbsharp("train", *flags, tmp_path / "sound")

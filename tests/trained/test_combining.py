@@ -254,6 +254,7 @@ def test_runs_that_were_dealt_other_digits_are_refused(host, mnist, dbsharp, tmp
     assert not list(tmp_path.glob("ensemble*"))
 
 
+@pytest.mark.whole
 def test_plain_runs_are_combined_and_domainbed_reads_the_result(few_workers, checkout, dbsharp, tmp_path):
     for number in range(2):
         flags = ["--dataset", "Debug28", "--steps", 2, *SMALL_MLP, "--hparams_seed", number, "--bounds"]
