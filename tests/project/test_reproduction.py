@@ -62,6 +62,8 @@ def analysis(monkeypatch, capsys):
 )
 def test_shipped_specs(host, tmp_path, name, count):
     flags = {"output_dir": str(tmp_path / "out")}
+    if "clip" in name:
+        pytest.importorskip("open_clip")
     if name in ("office_caltech_dinov2", "cut_replay"):
         flags["data_dir"] = str(image_tree(tmp_path / "data", domains="acdw"))
     _, jobs = planning.plan(read_spec(ROOT / f"sweeps/{name}.toml"), flags, need_data=False)

@@ -36,6 +36,10 @@ def launch(whole, out, *flags):
     return ["sweep", "launch", "--spec", whole.parent / "spec.toml", "--output_dir", out, "--skip_confirmation", *flags]
 
 
+def runs_in(out):
+    return [file.parent for file in out.glob("*/run.json")]
+
+
 def best(whole, keep, step=10):
     """From the records alone."""
 
@@ -43,7 +47,7 @@ def best(whole, keep, step=10):
         (row,) = (row for row in rows(folder / "results.jsonl") if row["step"] == step)
         return sum(row[f"env{env}_out_acc"] for env in range(1, 6)), row["args"]["hparams_seed"]
 
-    return {folder.name for folder in sorted(whole.glob("[!.]*/"), key=score)[-keep:]}
+    return {folder.name for folder in sorted(runs_in(whole), key=score)[-keep:]}
 
 
 def assert_kept(out, whole, keep):
@@ -51,7 +55,7 @@ def assert_kept(out, whole, keep):
     assert {done.parent.name for done in out.glob("*/done")} == kept
     for name in kept:
         assert_same_run(out / name, whole / name)
-    others = [folder for folder in out.glob("[!.]*/") if folder.name not in kept]
+    others = [folder for folder in runs_in(out) if folder.name not in kept]
     assert [described(folder)["cut"] for folder in others] == [{"step": 10, "keep": keep}] * (4 - keep)
     assert all(rows(folder / "results.jsonl")[-1]["step"] == 10 for folder in others)
 
