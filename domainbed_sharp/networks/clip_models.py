@@ -88,10 +88,8 @@ class Clip(Source):
             with self.place(pretrained) as name, _quietly():
                 found = _library().create_model(model if tag else name, tag if pretrained else None, **options).eval()
         except Exception as error:
-            raise UserError(
-                f"open_clip could not load {self.name!r} ({describe(error):.300}). Check the name; its weights come "
-                "from huggingface.co, so the first use needs a network."
-            ) from error
+            mend = self.mend(f"Check that the folder holds {self.configuration_file} and the weights.")
+            raise UserError(f"open_clip could not load {self.name!r} ({describe(error):.300}). {mend}") from error
         if whole:
             load_into(found, weights)
         return Built(found.visual, False, partial(self._embed, found), found.logit_scale.exp().item(), loaded=whole)

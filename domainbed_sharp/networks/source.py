@@ -110,6 +110,12 @@ class Source(ABC):
                 f"Cannot read the {self.configuration_file} of {self.name} ({error!s:.200}). Check the name."
             ) from error
 
+    def mend(self, for_a_folder: str) -> str:
+        """What to try when the library cannot load this network."""
+        if self.name.startswith("local-dir:"):
+            return for_a_folder
+        return "Check the name; its weights come from huggingface.co, so the first use needs a network."
+
     @contextmanager
     def place(self, pretrained: bool) -> Iterator[str]:
         """The name to give its library."""

@@ -105,10 +105,8 @@ class Timm(Source):
             ) as name:
                 return timm.create_model(name, **options)
         except Exception as error:
-            raise UserError(
-                f"timm could not load {self.name!r} ({describe(error)}). Check the name; its weights come from "
-                "huggingface.co, so the first use needs a network."
-            ) from error
+            mend = self.mend(f"Check the folder, and that timm is 1.0.26 or later; this is {timm.__version__}.")
+            raise UserError(f"timm could not load {self.name!r} ({describe(error)}). {mend}") from error
 
 
 def timm_network(spec: str, input_shape: Sequence[int], pretrained: bool = True) -> Any:

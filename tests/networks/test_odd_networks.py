@@ -5,7 +5,7 @@ import json
 import pytest
 import timm
 import torch
-from support import DEBUG, SMALL_MLP, described, rows, same_state, saved_weights, warned
+from support import DEBUG, SMALL_MLP, described, local_network, rows, same_state, saved_weights, warned
 from torch import nn
 
 from domainbed_sharp import load_model, load_results, sharpness
@@ -163,3 +163,12 @@ def test_frozen_features_without_a_cache(train, nets, tmp_path, monkeypatch):
     without = train(None, frozen_features=nets["resnet"])
     assert "DBSHARP_CACHE" in str(warned(without)["no_cache"])
     assert same_state(*(saved_weights(each / "model.pkl") for each in (cached, without)))
+
+
+@pytest.mark.parametrize("key", ["backbone", "frozen_features"])
+def test_a_folder_that_timm_cannot_read_names_the_version_that_can(dbsharp, tmp_path, key):
+    network = local_network(tmp_path / "net", 0)
+    (tmp_path / "net/model.safetensors").write_text("damaged")
+    flags = "--engine", "standalone", "--dataset", "RotatedMNIST5k", "--hparams", json.dumps({key: network})
+    message = dbsharp("train", *flags, "--algorithm", "ERM", "--output_dir", tmp_path / "run", status=2).err
+    assert f"1.0.26 or later; this is {timm.__version__}" in message and "huggingface.co" not in message
