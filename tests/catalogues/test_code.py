@@ -114,6 +114,9 @@ def test_an_edited_algorithm_is_named_by_the_launch_and_marks_its_row_alone(swee
     assert "older code or weights: the class Mine has changed" in printed and "Cells: Debug28 Mine. 2 runs" in printed
     sweep(trials=3)
     assert marked(dbsharp, tmp_path / "out") == {"Mine"}
+    for flags, file in [([], "results.txt"), (["--latex"], "results.tex")]:
+        dbsharp("collect_results", "--input_dir", tmp_path / "out", *flags)
+        assert "The numbers of Mine mix older and newer runs." in (tmp_path / "out" / file).read_text()
     run = next(
         path.parent
         for path in tmp_path.glob("out/*/run.json")
@@ -130,7 +133,7 @@ def test_rows_that_ran_other_shared_code_are_both_marked(sweep, fork, dbsharp, t
     edit(fork, *SHARED)
     assert "accuracy in lib/misc.py has changed" in sweep()
     assert "different shared code: accuracy in lib/misc.py" in warned(tmp_path / "out")["code"]["cause"]
-    assert "The older runs are of SWA." in warned(tmp_path / "out")["code"]["cause"]
+    assert warned(tmp_path / "out")["code"]["cause"].endswith("The older runs are of SWA.")
     assert marked(dbsharp, tmp_path / "out") == {"SWA", "Mine"}
 
 

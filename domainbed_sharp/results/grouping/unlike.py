@@ -7,7 +7,10 @@ from domainbed_sharp.records.warnings import Place, WarningRecord, listed
 from domainbed_sharp.results.grouping.comparability import Facts, differences, of_data, of_quantity, of_settings, stated
 from domainbed_sharp.results.grouping.labels import LabelledRow
 
-RETRAIN = "If the edit changes what they compute, train them again with `sweep launch --rerun ALGORITHM`."
+RETRAIN = (
+    "If the edit changes what they compute, train them again with `sweep launch --rerun ALGORITHM`, in a launch that "
+    "has all their trials, draws and targets. Then `combine` any soup or ensemble of them again."
+)
 
 
 def unlike_runs(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
@@ -46,6 +49,8 @@ def _code(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
         cause = f"The runs of {listed(labels)} had different {what}: {listed(parts, most=3)} changed between them."
         if len(labels) > 1:
             cause += _older(rows, parts)
+        if mixed := _mixed(rows, parts):
+            cause += f" The numbers of {listed(mixed)} mix older and newer runs."
         yield WarningRecord("code", cause, RETRAIN, concerned)
 
 
@@ -55,6 +60,18 @@ def _older(rows: list[LabelledRow], parts: list[str]) -> str:
     latest = {part: d.inputs[part] for d, _ in runs for part in parts if part in d.inputs}
     labels = {label: None for d, label in runs if any(d.inputs.get(p, now) != now for p, now in latest.items())}
     return f" The older runs are of {listed(labels)}."
+
+
+def _mixed(rows: list[LabelledRow], parts: list[str]) -> list[str]:
+    """The rows whose own runs differ."""
+    return list(
+        dict.fromkeys(
+            each.label
+            for each in rows
+            for part in parts
+            if len({run.description.inputs.get(part) for run in each.row.runs} - {None}) > 1
+        )
+    )
 
 
 def _code_of_earlier_releases(rows: list[LabelledRow]) -> Iterator[WarningRecord]:

@@ -2,7 +2,7 @@
 
 They hold accuracy alone and follow DomainBed's conventions: X for an empty cell, ± 0.0 for one trial, and
 an Averages table that averages whichever environments a trial has. So that those scripts keep working, the only
-warnings in them are that a row is out of date, or that its search was cut.
+warnings in them are that a row is out of date, that runs had different code, or that a search was cut.
 """
 
 from collections import defaultdict
@@ -52,7 +52,7 @@ def legacy_tables(results: Results, tex: bool, auto_lr: bool) -> str:
     for text in (
         " ".join(f"Warning: {warning}".split())
         for warning in [*results.warnings, *results.notes]
-        if warning.kind in ("outdated", "cut")
+        if warning.kind in ("outdated", "code", "cut")
     ):
         lines += ["", latex(text) if tex else text]
     return "\n".join(lines + [r"\end{document}"] * tex) + "\n"
