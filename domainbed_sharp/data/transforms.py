@@ -84,7 +84,7 @@ def expected_inputs(dataset: Any) -> list[str]:
     return [
         f"Your network gets RGB pictures of {' × '.join(map(str, dataset.input_shape[1:]))} pixels, scaled from 0 to 1 "
         f"and then normalised with the mean {list(step.mean)} and the deviation {list(step.std)}. If it was trained on "
-        "other inputs, convert them in a python: backbone."
+        "another size, set the hyper-parameter image_size. Convert anything else in a python: backbone."
         for step in _normalising(dataset)[:1]
     ]
 

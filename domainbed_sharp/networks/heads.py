@@ -41,7 +41,7 @@ def check_named(classes: Sequence[str]) -> None:
     if all(name.strip().isdecimal() for name in classes):
         raise UserError(
             f"A text head embeds the names of the classes, and these have only numbers ({classes[0]} and so "
-            'on). Name the class folders, or use the head "random".'
+            'on). Name the class folders, as in 0_zero. A model that you train can use the head "random" instead.'
         )
 
 

@@ -135,12 +135,15 @@ def test_a_run_folder_alone_never_imports_code(train, dbsharp, pictures, tmp_pat
     assert "my_net.py" in dbsharp("certify", "--input_dir", "new", status=2).err
 
 
-def test_an_outside_model_is_told_its_inputs(launch, tmp_path):
+def test_an_outside_model_is_told_its_inputs(launch, dbsharp, tmp_path):
     torch.save(timm.create_model("resnet10t", num_classes=4).state_dict(), tmp_path / "net.pt")
     hparams = {"backbone": "timm:resnet10t", "weights": str(tmp_path / "net.pt"), "image_size": 32}
     printed = launch('algorithms = ["ZeroShot"]', **hparams).err
     for text in (printed, next(tmp_path.glob("out/*/err.txt")).read_text()):
         assert "32 × 32 pixels" in text and "mean [0.485, 0.456, 0.406]" in text
+        assert "set the hyper-parameter image_size" in words(text)
+    table = words(dbsharp("collect_results", "--input_dir", tmp_path / "out").out)
+    assert "timm:resnet10t with the weights in" in table
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ def unsound_models(checkpoints: pd.DataFrame) -> list[WarningRecord]:
     return about_checkpoints(
         "near_chance",
         "Some models are near chance on the source domains, and such a model is flat because it has learnt nothing.",
-        "Draw no conclusion from their sharpness; look at their hyper-parameters.",
+        "Draw no conclusion from their sharpness; look at their hyper-parameters. For a model that was trained "
+        "elsewhere, check image_size, the normalisation and the order of the classes.",
         checkpoints[flags["near_chance"] & ~flags["diverged"]],
     ) + about_checkpoints(
         "collapsed",

@@ -40,9 +40,13 @@ def pretraining_of(name: str) -> str:
 
 
 def _start(run: RunData) -> str | None:
-    name = run.description.network.name or run.typed.get("frozen_features") or run.typed.get("backbone")
+    typed = run.typed.get("frozen_features") or run.typed.get("backbone")
+    name = run.description.network.name or typed
     if f"the checkpoint {(file := run.typed.get('weights'))}" in run.description.inputs:
-        return f"{name or 'the usual network'} with the weights in {file}, which may have seen any of this data"
+        # The full name has the tag of timm's default weights, which the file replaces.
+        return (
+            f"{typed or name or 'the usual network'} with the weights in {file}, which may have seen any of this data"
+        )
     if not (isinstance(name, str) and ":" in name):
         return None
     return name if name.startswith("python:") else f"{name}, pretrained on {pretraining_of(name)}"
