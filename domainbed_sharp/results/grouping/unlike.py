@@ -64,14 +64,12 @@ def _older(rows: list[LabelledRow], parts: list[str]) -> str:
 
 def _mixed(rows: list[LabelledRow], parts: list[str]) -> list[str]:
     """The rows whose own runs differ."""
-    return list(
-        dict.fromkeys(
-            each.label
-            for each in rows
-            for part in parts
-            if len({run.description.inputs.get(part) for run in each.row.runs} - {None}) > 1
-        )
-    )
+    labels: dict[str, None] = {}
+    for each in rows:
+        own = (run.description.inputs for run in each.row.runs)
+        if differences(stated({part: inputs[part] for part in parts if part in inputs}) for inputs in own):
+            labels[each.label] = None
+    return list(labels)
 
 
 def _code_of_earlier_releases(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
