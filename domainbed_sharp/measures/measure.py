@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from domainbed_sharp.errors import UserError, unknown
 from domainbed_sharp.measures.network import Batches, Network, Unmeasurable
 from domainbed_sharp.measures.readout import Outputs, Readout
+from domainbed_sharp.networks.heads import centred
 from domainbed_sharp.state.isolation import forked_generators, preserved_weights
 from domainbed_sharp.store.quantities import Quantity
 
@@ -128,7 +130,8 @@ class Case:
         """NAME, and NAME_stderr or the like."""
         if reason := self.readout.reason or (self.readout.headless if measure.needs == "head" else None):
             raise Unmeasurable(reason)
-        parts = _parts(measure.take(self, name))
+        with nullcontext() if measure.is_free else centred(self.network.model):
+            parts = _parts(measure.take(self, name))
         if blocks := parts.pop("blocks", None):
             self.blocks[name] = blocks
         return {

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,23 @@ class TextHead(nn.Linear):
         """Between the classes' embeddings: 1 − their cosine, in units of logits."""
         unit = F.normalize(self.start, dim=1)
         return self.start[0].norm() * (1 - unit @ unit.T)
+
+
+@contextmanager
+def centred(model: nn.Module) -> Iterator[None]:
+    """Within the block, a text head that trains lacks the mean of its rows, on which no prediction depends.
+
+    CLIP's embeddings of the classes are nearly parallel, so that mean is most of each row. A perturbation in proportion
+    to the weights would otherwise measure little else.
+    """
+    held = {m.weight: m.weight.data for m in model.modules() if isinstance(m, TextHead) and m.weight.requires_grad}
+    try:
+        for weight, rows in held.items():
+            weight.data = rows - rows.mean(0)
+        yield
+    finally:
+        for weight, rows in held.items():
+            weight.data = rows
 
 
 def check_named(classes: Sequence[str]) -> None:

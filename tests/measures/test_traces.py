@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from domainbed_sharp import UserError, measure, open_run
 from domainbed_sharp.measures.measure import Effort
 from domainbed_sharp.networks import lora
+from domainbed_sharp.networks.heads import TextHead
 from domainbed_sharp.state.isolation import forked_generators
 
 NAMES = ["fisher_trace", "adaptive_trace"]
@@ -231,6 +232,22 @@ def test_on_clip_it_sees_what_trains_and_never_a_fixed_head(dbsharp, tmp_path, m
             assert abs(row[name] - whole[name]) < 3 * row[f"{name}_stderr"] < row[name]
     else:
         assert row["adaptive_trace"] is None and "No weight of this model trains" in row["reason"]
+
+
+def test_what_all_the_rows_of_a_text_head_share_is_no_sharpness():
+    """Adding one vector to every row changes no prediction. The paper's `kappa` does change, and stays as it is."""
+    torch.manual_seed(0)
+    below, rows_, x = nn.Linear(5, 6), torch.randn(4, 6), torch.randn(200, 5)
+    rows_ -= rows_.mean(0)
+    plain, shifted = nn.Linear(6, 4, bias=False), rows_ + 30 * torch.randn(6)
+    names, batches = [*NAMES, "adaptive_worst", "adaptive_average", "kappa"], [(x, torch.randint(4, (200,)))]
+    text = measure(nn.Sequential(below, head := TextHead(shifted, fixed=False)), batches, names)
+    plain.weight.data = rows_
+    expected = measure(nn.Sequential(below, plain), batches, names)
+    plain.weight.data = shifted
+    uncentred = measure(nn.Sequential(below, plain), batches, names)
+    assert text == pytest.approx(expected | {"kappa": uncentred["kappa"]}, rel=1e-3) and head.weight.equal(shifted)
+    assert uncentred["adaptive_trace"] > 100 * text["adaptive_trace"]
 
 
 PLUGIN = """

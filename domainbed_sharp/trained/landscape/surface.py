@@ -17,6 +17,7 @@ from domainbed_sharp.errors import UserError
 from domainbed_sharp.hook.run import Run
 from domainbed_sharp.job.settings import HookSettings
 from domainbed_sharp.measures.head import as_logits, logits_of
+from domainbed_sharp.networks.heads import centred
 from domainbed_sharp.networks.trained_weights import Weight, exposed, predicting_weights
 from domainbed_sharp.state.devices import without_tf32
 from domainbed_sharp.state.isolation import assign_weights, forked_generators, uncompiled, without_autocast
@@ -82,7 +83,7 @@ class Surface:
 def surface_of(trained: TrainedRun, n_examples: int, bn_batches: int | None) -> Iterator[Surface]:
     with trained.evaluating(HookSettings(), trained.step + 1) as run, uncompiled(), without_autocast(), without_tf32():
         read = weights_of(trained)
-        with exposed(trained.model) as live:
+        with exposed(trained.model) as live, centred(trained.model):
             weights = {name: live.get(name, weight.sources[0]) for name, weight in read.items()}
             yield Surface(trained, run, weights, n_examples, bn_batches)
 
