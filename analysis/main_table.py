@@ -17,7 +17,6 @@ from claims import coverage, interval, read, table
 from domainbed_sharp.bounds.registered import BOUNDS
 from domainbed_sharp.results import plots
 from domainbed_sharp.results.figures import plotting
-from domainbed_sharp.results.figures.panel import with_shared_looks
 
 # Each dataset's file, and its number of targets.
 FILES = {"RotatedMNIST": ("RotatedMNIST", 6), "ColoredMNIST": ("ColoredMNIST", 3)}
@@ -140,7 +139,7 @@ def bounds():
 def figure(path):
     whole, axes = plotting.panels(len(DATASETS), 4, 2.1, 2.2 * len(DATASETS))
     for ax, name in zip(axes, DATASETS, strict=True):
-        own = with_shared_looks(RUNS).query("dataset == @name")
+        own = RUNS.query("dataset == @name")
         plots.scatter(own, ax, selection="last", averaged=True, algorithms=algorithms(own))
         ax.set(title=f"{name}, {ax.get_title()}", xlabel="", ylabel="")
     whole.supxlabel("sharpness on held-out source examples (lower is flatter)", fontsize=8)
@@ -152,6 +151,7 @@ def figure(path):
 LAST = dict(exported())
 DATASETS = {name: selected(own) for name, own in LAST.items()}
 RUNS = pd.concat(DATASETS.values(), ignore_index=True)
+RUNS.attrs["names"] = ORDER  # so that each algorithm has one look in all the panels
 
 sharp = ["Sharpness on sources", "Sharpness on target"]
 table(["Algorithm", *DATASETS, "Avg", *sharp, "Bound", "Shift", "Robustness"], list(overview(RUNS)))

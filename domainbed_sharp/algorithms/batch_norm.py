@@ -28,7 +28,7 @@ def unfrozen_names(model: nn.Module) -> list[str]:
 
 
 def most_batches(model: nn.Module, wanted: int, n_steps: int) -> int:
-    """So that one estimate reads no more than a short run trains on."""
+    """The most batches that one estimate takes, so that it reads no more than a short run trains on."""
     return min(wanted, max(FEWEST_BATCHES, n_steps)) if unfrozen_names(model) else wanted
 
 

@@ -58,7 +58,7 @@ class Composite(nn.Module):
             return getattr(self.base, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """It may also replace one, as by wrapping the network in DataParallel."""
+        """A fork's script may also replace an attribute of the base, as by wrapping the network in DataParallel."""
         if name in _OWN or name.startswith("_") or "_averaged_from" not in vars(self):
             return super().__setattr__(name, value)
         if self.averaged is not None:
@@ -96,7 +96,7 @@ class Composite(nn.Module):
         return logged
 
     def _weights(self) -> dict[str, Tensor]:
-        """Not those that training has added, such as Fish's inner network."""
+        """The base's own weights, without those that training has added, such as Fish's inner network."""
         live = weights_of(self.base, every=True)
         return {name: live[name].value() for name in self._names}
 

@@ -112,7 +112,7 @@ def _layers(featurizer: nn.Module) -> list[tuple[nn.Module, int]]:
 
 @contextmanager
 def _outputs(featurizer: nn.Module) -> Iterator[list[Tensor]]:
-    """Those of the watched layers within the block, with the channels last."""
+    """The outputs of the watched layers while the block runs, with the channels last."""
     found: list[Tensor] = []
 
     def keep(axis: int, module: nn.Module, args: Any, output: Any) -> None:

@@ -29,7 +29,7 @@ _CLASSES: dict[str, Any] = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW
 
 
 def _make(kind: str, replaced: type, made: list[str], *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-    """With the parameters, the learning rate and the weight decay that the algorithm gave to its own."""
+    """Build it with the parameters, the learning rate and the weight decay that the algorithm gave to its own."""
     made.append(kind)
     given = inspect.signature(replaced).bind(*args, **kwargs)
     if replaced is _CLASSES[kind] and kind != "adamw":

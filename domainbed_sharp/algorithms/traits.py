@@ -73,7 +73,7 @@ TRAITS = {
 
 
 def traits_of(*bases: type) -> Traits:
-    """Of a class with these bases."""
+    """The traits of a class with these bases."""
     lineage = [cls for base in bases for cls in base.__mro__ if cls.__module__.split(".")[0] not in _LIBRARIES]
     listed = next((cls for cls in lineage if cls.__name__ in TRAITS), None)
     traits = TRAITS[listed.__name__] if listed else Traits()
@@ -87,7 +87,7 @@ def traits_of(*bases: type) -> Traits:
 
 
 def _replaces_update(cls: type) -> bool:
-    """As against one that calls its parent's."""
+    """Whether the class has an `update` of its own that does not call its parent's."""
     update = inspect.unwrap(vars(cls)["update"])
     return inspect.isfunction(update) and "update" not in update.__code__.co_names
 

@@ -57,7 +57,7 @@ class TwoPassRule(StepRule):
         """ε, a tensor for each of the named weights. Do not change the arguments."""
 
     def direction(self, grads: list[Tensor], perturbed_grads: list[Tensor]) -> Sequence[Tensor]:
-        """d. The default is g′."""
+        """The direction d that the optimiser receives. The default is g′."""
         return perturbed_grads
 
     def domain_term(self, losses: Tensor) -> Tensor:

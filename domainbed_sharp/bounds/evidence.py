@@ -37,7 +37,7 @@ class Evidence:
         return self.readouts[self.sources[0], "in"].n_classes
 
     def once(self, function: Callable, *arguments: Any) -> Any:
-        """For a costly result that is the same for every target and loss."""
+        """Compute only once a costly result that is the same for every target and loss."""
         if function not in self._kept:
             self._kept[function] = function(*arguments)
         return self._kept[function]

@@ -69,7 +69,10 @@ def most_errors(strata: Sequence[Stratum], delta: float, grid: int = GRID) -> in
 
 
 def domain_limit(strata: Sequence[Stratum], delta: float, grid: int = GRID) -> float:
-    """For the domain that the population is a random sample of. Part of δ pays for the step from one to the other."""
+    """The limit for the domain that the population is a random sample of.
+
+    Part of δ pays for the step from one to the other.
+    """
     labelled, size = sum(each.labelled for each in strata), sum(each.size for each in strata)
     step = delta if labelled == size else delta * (labelled / size) ** 0.5 / 2
     return clopper_pearson(most_errors(strata, delta - step, grid), size, step)

@@ -25,7 +25,7 @@ TENSOR_SAMPLE = 512  # inputs of each environment in `tensors`, which the runs o
 
 
 def data_fingerprint(dataset: Any) -> DataFingerprint:
-    """Of the dataset as it was opened, before any cache stands in for it."""
+    """The fingerprint of the dataset as it was opened, before any cache stands in for it."""
     dataset = getattr(dataset, "original", dataset)
     found = _of_examples([dataset[env] for env in range(len(dataset))])
     columns = [[np.asarray(each).tolist() for each in _columns(dataset, env)] for env in range(len(dataset))]
@@ -89,7 +89,10 @@ def file_samples(environment: Any) -> list[tuple[str, int]] | None:
 
 
 def inputs_fingerprint(environment: Any) -> str:
-    """Of what a folder of pictures gives a network. Pictures of odd shapes show what a transform's name hides."""
+    """The fingerprint of what a folder of pictures gives a network.
+
+    Pictures of odd shapes show what a transform's name hides.
+    """
     samples, noise = file_samples(environment) or [], np.random.default_rng(0)
     loader, transform = getattr(environment, "loader", None), getattr(environment, "transform", None)
     with forked_generators(0):

@@ -59,7 +59,7 @@ class Listed(Environments, ABC):
 
     @abstractmethod
     def environment_rows(self, root: str | None, protocol: Protocol) -> dict[str, NDArray]:
-        """By each environment's name, its rows of the table."""
+        """The table's rows for each environment, by its name."""
 
     @classmethod
     def environment_names(cls, root: str | None) -> list[str]:

@@ -42,7 +42,7 @@ def read_csv(path: Path) -> Rows:
 
 
 def _header(path: Path, top: list[tuple[int, list[str]]]) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """Its names, and those of the top rows that stand below it."""
+    """The names in the header, and the top rows that stand below it."""
     named = [list(map(loosely, row)) for _, row in top]
     names = max(named, key=lambda each: (len({*NEEDED} & {*each}), len({*OPTIONAL} & {*each})), default=[])
     if missing := [name for name in NEEDED if name not in names]:

@@ -55,7 +55,7 @@ def read_lists(folder: Path) -> Rows:
 
 
 def _entries(file: Path) -> list[_Entry]:
-    """None of a text that is no list, such as a README."""
+    """The list's entries. A text that is no list, such as a README, has none."""
     domain, split = _NAME.findall(file.name)[0]
     with open_text(file) as text:
         lines = {number: line for number, line in enumerate(text, 1) if plain(line).strip(",;|")[:1] not in "#"}
@@ -97,7 +97,7 @@ def _without_repeated_test(entries: list[_Entry]) -> list[_Entry]:
 
 
 def _class_names(folder: Path, entries: list[_Entry]) -> dict[str, str]:
-    """By label, the folder that its pictures lie in, if every label has one of its own. Otherwise its number."""
+    """A label is named after its pictures' folder if every label has one of its own, and otherwise by its number."""
     kinds = {(os.path.dirname(entry.path), entry.label, entry.file) for entry in entries}
     pairs = defaultdict(set)
     for parent, label, file in sorted(kinds):

@@ -34,7 +34,7 @@ class Outline:
         return [[env] for env in self.test_envs or range(len(self.names)) if env not in val_envs]
 
     def with_defaults(self, config: Config) -> Config:
-        """With the dataset's own targets and validation domains, where none were typed."""
+        """Fill in the dataset's own targets and validation domains, where none were typed."""
         if self.test_envs and "test_envs" not in config.given:
             config = config.with_(test_envs=self.targets(())[0])
         own = [env for env in self.val_envs if self.score or env not in config.test_envs]

@@ -87,7 +87,7 @@ def of_split(dataset: Any, env: int, split: Split) -> Examples:
 
 
 def of_environments(dataset: Any) -> list[Examples]:
-    """Their content is known where they are files of pictures, or pictures in memory."""
+    """The environments' content is known where they are files of pictures, or pictures in memory."""
     if kept := getattr(dataset := getattr(dataset, "original", dataset), _KEPT, None):
         return kept
     found = [_unknown(len(dataset[env])) for env in range(len(dataset))]

@@ -105,7 +105,7 @@ class PooledSplit(Split):
         return list(zip(*(part.chunk(self.n_domains) for part in batch), strict=True))
 
     def balancing_weights(self) -> Tensor:
-        """Within each domain."""
+        """The weights that balance the classes within each domain."""
         labels = self.labels()
         _, kinds, counts = (self._domains * (labels.max() + 1) + labels).unique(return_inverse=True, return_counts=True)
         return 1 / counts[kinds].double()

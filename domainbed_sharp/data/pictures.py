@@ -34,7 +34,7 @@ def has_standard_pictures(environment: Any) -> bool:
 
 
 def pictures_of(environment: Any, device: str) -> "Pictures":
-    """One for all the splits of an environment."""
+    """All the splits of an environment share one set of pictures."""
     kinds = _opened.setdefault(environment, {})
     side = environment.transform.transforms[0].size[0]
     if (side, device) not in kinds:

@@ -22,7 +22,7 @@ def read_picture(path: str | Path) -> Image.Image:
 
 
 def read_as_first_released(path: str | Path) -> Image.Image:
-    """As torchvision does, which turns no picture."""
+    """Read a picture as torchvision does, which never turns it upright."""
     try:
         with opened(path) as image:
             return image.convert("RGB")
@@ -50,7 +50,10 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def white_of(image: Image.Image, highest: float) -> float:
-    """Of a deep picture. Only the 16-bit modes say what white is, so for the others it follows from the values."""
+    """The value of white in a deep picture.
+
+    Only the 16-bit modes state it, so for the others it follows from the values.
+    """
     whites = [65535] if ";16" in image.mode else [1, 255, 65535] if image.mode == "F" else [255, 65535]
     return next((white for white in whites if highest <= white * 1.05), highest)
 

@@ -42,7 +42,7 @@ class SplitCheck:
         refuse(problems, f"Cannot train on {config.dataset}")
 
     def sizes(self) -> dict[tuple[str, Role], str]:
-        """In words, by a domain and the part that it plays."""
+        """Each domain's sizes in words, for each part that it plays."""
         found = defaultdict(list)
         for (env, name), own in sorted(self._examples.items(), key=lambda item: item[0]):
             if use := _USES.get(role := self._roles[env], {}).get(name):

@@ -76,7 +76,7 @@ class Split:
 
     @property
     def rows(self) -> Any:
-        """Of its examples in their environment."""
+        """The positions of its examples in their environment."""
         return self._rows.numpy()
 
     @property
@@ -84,7 +84,7 @@ class Split:
         return STAND_INS.get(self._environment) if STAND_INS and not self.in_memory else None
 
     def projected(self) -> Any:
-        """Where its batches are no longer the pictures, those along the three directions of `Sample.projected`."""
+        """The pictures along the directions of `Sample.projected`, where the batches are no longer pictures."""
         return None if self.frozen_outputs is None else self.frozen_outputs.projected[self.rows]
 
     def __len__(self) -> int:
@@ -125,7 +125,7 @@ class Split:
         return islice(_pairs(DataLoader(self.examples, batch_sampler=lists, **options)), start, None)
 
     def batch(self, positions: list[int]) -> Batch:
-        """Of a split that is in memory."""
+        """A batch of a split that is in memory."""
         return next(self._fetch([torch.tensor(positions)], seed=0))
 
     def at(self, batches: Sequence[Any]) -> Iterator[Batch]:

@@ -50,7 +50,7 @@ def read_rows(path: Path, is_expected: Callable[[str], object], max_bytes: int) 
 
 
 def plain(cell: str) -> str:
-    """Without what a reader cannot see."""
+    """The text without the characters that a reader cannot see."""
     return unicodedata.normalize("NFC", " ".join(cell.translate(_INVISIBLE).split()))
 
 

@@ -48,7 +48,7 @@ def is_standard(transform: Any) -> bool:
 
 
 def is_augmenting(transform: Any) -> bool:
-    """Of a standard transform."""
+    """Whether a standard transform augments."""
     return isinstance(transform.transforms[0], transforms.RandomResizedCrop)
 
 
@@ -90,7 +90,7 @@ def expected_inputs(dataset: Any) -> list[str]:
 
 
 def resize_dataset(dataset: Any, side: int) -> None:
-    """For `image_size`: scale each step that sets a size. The rest of a fork's transform stays as it is."""
+    """Scale each step that sets a size to `image_size`. The rest of a fork's transform stays as it is."""
     shape = tuple(dataset.input_shape)
     wanted = (shape[0], side, side)
     if shape == wanted:
@@ -110,7 +110,7 @@ def resize_dataset(dataset: Any, side: int) -> None:
 
 
 def replace_plain_transforms(dataset: Any, transform: Any) -> None:
-    """In the environments that have DomainBed's transform without augmentation. A fork's own stays."""
+    """Replace DomainBed's transform without augmentation in the environments that have it. A fork's own stays."""
     for environment in (dataset[env] for env in range(len(dataset))):
         if is_standard(environment.transform) and not is_augmenting(environment.transform):
             environment.transform = transform

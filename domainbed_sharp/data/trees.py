@@ -27,7 +27,7 @@ class Tree:
         return not self.plain and (name.startswith(".") or name == "__MACOSX")
 
     def folders(self, parent: Path) -> dict[str, Path]:
-        """By name, in order. macOS and Linux spell an accent differently, which does not count."""
+        """The folders by name, in order. macOS and Linux spell an accent differently, which does not count."""
         found: dict[str, Path] = {}
         for path in parent.iterdir():
             if self._hidden(path.name):
@@ -39,7 +39,7 @@ class Tree:
         return dict(sorted(found.items()))
 
     def classes(self) -> dict[str, dict[str, Path]]:
-        """By domain, its class folders."""
+        """Each domain's class folders."""
         return {name: self.folders(path) for name, path in self.folders(self.root).items()}
 
     def pictures(self, folder: Path) -> Iterator[str]:

@@ -21,7 +21,7 @@ def candidates(
     n_steps: int,
     n_records: int | None,
 ) -> Candidates:
-    """For a run that took `n_steps`. Without `n_records`, the model is the last and no rule chose it."""
+    """The number of models that a run of `n_steps` could choose among. Without `n_records`, no rule chose the model."""
     steps, every = config.schedule(dataset)
     planned = max(n_steps, steps)
     checkpoints = 1 + math.ceil((planned - 1) / every)

@@ -26,7 +26,7 @@ ENSEMBLE = "An ensemble has no weights of its own."
 
 
 def final_effort(run: Run) -> Effort:
-    """At the last and the selected steps. A run of a few steps does not spend more on measuring than on training."""
+    """The effort at the last and the selected steps. A short run spends no more on measuring than on training."""
     return Effort(0.05, min(64, run.n_steps // 10))
 
 

@@ -125,7 +125,7 @@ class Hook:
 
 
 class FinalRows(NamedTuple):
-    """Those of a step that has bounds, for the files of these names."""
+    """The rows of a step that has bounds, for the files of these names."""
 
     sharpness: list[Row]
     bounds: list[Row]

@@ -36,7 +36,7 @@ ROUNDING = 0.005  # by which float16 and another device may change an output, as
 
 
 class Outputs:
-    """Of one environment. They are computed as they are asked for, until `open` has mapped their file."""
+    """One environment's outputs. They are computed as they are asked for, until `open` has mapped their file."""
 
     def __init__(self, environment: Any, album: "Album") -> None:
         featurizer, shape, device = album.featurizer, album.frozen.output_shape, album.device

@@ -73,7 +73,7 @@ class Run:
         return "validation" if env in self.config.held_out else "source"
 
     def where(self, key: Key) -> Where:
-        """As a measure's `splits` name it. A validation domain counts as a target."""
+        """The split's name in a measure's `splits`. A validation domain counts as a target."""
         named: dict[str, Where] = {"in": "train", "out": "val"} if self.role(key[0]) == "source" else {"in": "target"}
         return named.get(key[1], "other")
 
@@ -91,7 +91,7 @@ class Run:
 
     @property
     def n_domains(self) -> int:
-        """Of which each step has a batch."""
+        """The number of domains of which each step has a batch."""
         return sum(self.splits[env, "in"].n_domains for env in self.source_envs)
 
     def groups(self, key: Key) -> NDArray | None:
@@ -111,7 +111,7 @@ class Run:
 
     @property
     def featurizers(self) -> list[Tuned]:
-        """Those that were given, and not built by the catalogue."""
+        """The featurizers that were given, and not built by the catalogue."""
         models = getattr(self.algorithm, "members", None) if self.is_ensemble else None
         return [each for model in models or [self.algorithm] for each in model.modules() if isinstance(each, Tuned)]
 

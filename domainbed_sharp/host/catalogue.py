@@ -105,7 +105,7 @@ class Catalogue(ABC):
             yield networks
 
     def adopting(self, adopt: Callable[[Any], Any]) -> AbstractContextManager[Any]:
-        """Within `building`, a block in which each featurizer that is built goes through `adopt`."""
+        """A block within `building` in which each featurizer that is built goes through `adopt`."""
         return nullcontext()
 
     def defaults(self) -> tuple[list[str], list[str]]:
@@ -145,13 +145,16 @@ class Catalogue(ABC):
         )
 
     def network_name(self, hparams: Mapping[str, Any], input_shape: tuple[int, ...]) -> str | None:
-        """Of the pretrained network that a run starts from, with the tag of its pretraining, where that is known."""
+        """The name of the pretrained network that a run starts from, with its pretraining's tag where that is known."""
         spec = str(hparams.get("frozen_features") or hparams.get("backbone"))
         source = source_of(spec)
         return f"{spec.partition(':')[0]}:{source.full_name()}" if source and source.name else None
 
     def as_trained(self, config: Config) -> Config:
-        """With what its dataset prescribes. ZeroShot takes one idle step, and drops whatever is about training."""
+        """The run with what its dataset prescribes.
+
+        ZeroShot takes one idle step, and drops whatever is about training.
+        """
         outline = self.outline(config.dataset, config.data_dir)
         config = outline.with_defaults(config)
         if outline.needs_native_loop and self.checkout and not config.execution.loop:
@@ -224,7 +227,7 @@ class Catalogue(ABC):
         }
 
     def image_size(self, hparams: Mapping[str, Any]) -> int | None:
-        """Unless the catalogue has a hyper-parameter of that name, which it then acts on itself."""
+        """Our `image_size`, unless the catalogue has a hyper-parameter of that name, which it then acts on itself."""
         ours = hparams.get("image_size") and "image_size" not in self.base_hparams("ERM", "PACS", None)
         return hparams["image_size"] if ours else None
 
@@ -290,7 +293,7 @@ class Catalogue(ABC):
         return base if base in self.bases else "ERM"
 
     def code_fingerprints(self, config: RunConfig, with_script: bool = False) -> Fingerprints:
-        """Of the user's code that a run depends on. Changes to our own are `corrections`."""
+        """The fingerprints of the user's code that a run depends on. Changes to our own code are `corrections`."""
         recipe = self.recipe(config.algorithm)
         classes: list[Any] = [STEP_RULES.get(recipe.step_rule or ""), AVERAGERS.get(recipe.averager or "")]
         found = {label: value for cls in filter(None, classes) for label, value in plugin_fingerprints(cls).items()}
@@ -306,7 +309,7 @@ class Catalogue(ABC):
         )
 
     def provenance(self) -> dict[str, Any]:
-        """For run.json."""
+        """What run.json says of where the catalogue comes from."""
         versions = {"domainbed_sharp": __version__, "python": python_version()}
         versions |= {name: version(name) for name in ("torch", "torchvision", "numpy")}
         return {"domainbed_commit": None, "versions": versions, "threads": torch.get_num_threads()}

@@ -79,7 +79,7 @@ def job_problems(catalogue: Catalogue, job: Job) -> list[str]:
 
 
 def data_problems(catalogue: Catalogue, job: Job, output_dir: str) -> list[str]:
-    """These read the files, so a sweep asks once for each dataset."""
+    """The problems that show only by reading the files, so a sweep asks once for each dataset."""
     if (name := job.dataset) not in catalogue.datasets:
         return []
     return caught(lambda: catalogue.check_data(name, job.data_dir, output_dir))

@@ -57,7 +57,7 @@ class Code:
         return any(key in self._texts.get(name, ()) or key in self._uses.get(name, ()) for name in names)
 
     def keys(self, names: Iterable[str]) -> set[str]:
-        """Those that these parts look up in their hyper-parameters."""
+        """The keys that these parts look up in their hyper-parameters."""
         return {key for name in names for key in self._keys.get(name, ())}
 
     def fingerprints(self, names: Collection[str]) -> Fingerprints:
@@ -97,7 +97,7 @@ class Code:
                     yield from self._files(path, ".*")
 
     def _files(self, importer: Path, module: str) -> Iterator[Path]:
-        """Those of the module and of the packages above it. Its last part may be a pattern."""
+        """The files of the module and of the packages above it. The last part of its name may be a pattern."""
         level, own = len(module) - len(module.lstrip(".")), importer.relative_to(self._root).parts[0]
         place = importer.parents[level - 1] if 0 < level <= len(importer.parents) else self._root
         for part in filter(None, module.split(".")):
@@ -106,7 +106,10 @@ class Code:
             place = place / part
 
     def _is_ours(self, file: Path, own_package: str) -> bool:
-        """Beside an installed package lie libraries, and beside a checkout's the user's other modules."""
+        """Whether a file is the user's own.
+
+        Libraries lie beside an installed package, and the user's modules beside a checkout.
+        """
         package = file.relative_to(self._root).parts[0] if file.is_relative_to(self._root) else __package__
         installed = self._root.name in ("site-packages", "dist-packages")
         return package == own_package or not (installed or str(package).startswith("domainbed_sharp"))
@@ -117,7 +120,7 @@ def _last_name(node: ast.AST) -> str | None:
 
 
 def _leading_text(node: ast.AST) -> tuple[str, bool]:
-    """With whether that is all of it."""
+    """The text that the expression begins with, and whether that is all of it."""
     match node:
         case ast.Constant(str(text)):
             return text, True
@@ -142,7 +145,7 @@ def defines(label: str, cls: type) -> bool:
 
 @cache
 def plugin_fingerprints(cls: type) -> Fingerprints:
-    """Of a step rule or an averager that another package has registered."""
+    """The fingerprints of a step rule or an averager that another package has registered."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     if not file:
         return {}

@@ -53,7 +53,10 @@ def _why_idle(name: str, catalogue: Catalogue, config: RunConfig, hparams: Mappi
 
 
 def idle_warnings(catalogue: Catalogue, jobs: list[Job], heading: str) -> list[WarningRecord]:
-    """For what is idle in every job, or varies among jobs in which it is. Refuses a new key of the first kind."""
+    """Warn of a key that is idle in every job, or that varies among jobs in which it is.
+
+    A key in `NEW` that is idle in every job is refused.
+    """
     kinds = {(job.dataset, job.algorithm, job.hparams): job for job in jobs}
     trained = [job for job in kinds.values() if not catalogue.recipe(job.algorithm).is_untrained]
     idle: dict[str, dict[Place, str]] = defaultdict(dict)

@@ -13,7 +13,7 @@ from domainbed_sharp.store.job import Job
 
 
 def pairing_problems(catalogue: Catalogue, job: Job, hparams: Mapping[str, Any]) -> Iterator[str]:
-    """As far as they show without building anything. `hparams` are ours."""
+    """The problems that show without building anything. `hparams` are ours."""
     found = list(network_problems(hparams))
     found += filter(
         None, (each.problem(hparams[each.name]) for each in optimization.HPARAMS if hparams.get(each.name) is not None)

@@ -42,7 +42,7 @@ class RunConfig(Arguments):
     fork_args: Mapping[str, object] = field(default_factory=dict)  # as the fork's train.py read them
 
     def with_args(self: Config, args: Mapping[str, Any]) -> Config:
-        """With these train arguments set, in the form that flags or records give them."""
+        """A copy with these train arguments, which have the form that flags or records give them."""
         own, theirs = picked(Arguments, args), {name: args[name] for name in args if name not in ARGUMENTS}
         return replace(self, **own, given=self.given.union(own), fork_args={**self.fork_args, **theirs})
 
@@ -79,12 +79,12 @@ class RunConfig(Arguments):
 
     @property
     def args(self) -> dict[str, Any]:
-        """As they were asked for. This is the `job` of run.json."""
+        """The train arguments as they were asked for, which are the `job` of run.json."""
         return TRAIN_DEFAULTS | self.given_args
 
     @property
     def record_args(self) -> dict[str, Any]:
-        """As DomainBed's records and model files have them."""
+        """The train arguments as DomainBed's records and model files have them."""
         own = {name: as_recorded(getattr(self, name)) for name in TRAIN_DEFAULTS}
         return {**own, "test_envs": self.held_out, **self.fork_args}
 

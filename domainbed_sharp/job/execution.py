@@ -37,7 +37,7 @@ class Execution:
 
     @classmethod
     def asked(cls, values: Mapping[str, Any]) -> "Execution":
-        """From flags or a spec. The native loop cannot use DomainBed's loaders, so there it brings --fast with it."""
+        """What flags or a spec ask for. The native loop cannot use DomainBed's loaders, so it brings --fast with it."""
         asked = cls(**picked(cls, values))
         return replace(asked, fast=True) if (asked.engine, asked.loop) == ("domainbed", "native") else asked
 
@@ -51,7 +51,7 @@ class Execution:
 
     @property
     def channels_last(self) -> bool:
-        """It changes the rounding, so it is left off wherever DomainBed's own run could be repeated."""
+        """This layout changes the rounding, so it is left off wherever DomainBed's own run could be repeated."""
         return self.precision == "bf16" or (self.seeded_by_step and not self.in_memory)
 
     @property

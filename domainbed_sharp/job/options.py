@@ -34,7 +34,7 @@ def options_of(group: type) -> dict[str, Option]:
 
 
 def picked(group: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `values` that are options of `group`, as its fields hold them."""
+    """The `values` that are options of `group`, as its fields hold them."""
     own = {name: value for name, value in values.items() if name in options_of(group)}
     return {name: tuple(value) if isinstance(value, list) else value for name, value in own.items()}
 

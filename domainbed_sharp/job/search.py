@@ -38,7 +38,7 @@ def grid_point(grid: Mapping[str, list], draw: int) -> dict[str, Any]:
 
 
 def without_point(hparams: Mapping[str, Any]) -> dict[str, Any]:
-    """As they are for every draw of the search."""
+    """The hyper-parameters as they are for every draw of the search."""
     return {name: value for name, value in hparams.items() if name != GRID_POINT}
 
 

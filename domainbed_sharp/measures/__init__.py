@@ -36,5 +36,5 @@ MEASURES: Registry[type[Measure]] = Registry(
 
 
 def measures_of(requested: tuple[str, ...]) -> dict[str, Measure]:
-    """Those that a run takes, apart from any whose plugin is not installed."""
+    """The measures that a run takes, apart from any whose plugin is not installed."""
     return {name: cls() for name, cls in MEASURES.items() if cls.when != "request" or name in requested}

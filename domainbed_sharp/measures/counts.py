@@ -30,7 +30,7 @@ class Counts:
             self.pairs.update(dict(zip((divmod(c, len(self.n)) for c in codes.tolist()), counts.tolist(), strict=True)))
 
     def scores(self) -> dict[str, float]:
-        """Over the classes and the groups that the split has.
+        """The scores over the classes and the groups that the split has.
 
         >>> counts = Counts(3)
         >>> counts.add(np.array([0, 0, 0, 1]), np.array([0, 0, 0, 0]), np.arange(4))

@@ -27,7 +27,7 @@ _STAGE = re.compile(r"(?<![^.])((?:layer|stage|denseblock)\d+|(?:blocks|resblock
 
 
 class GaussNewton:
-    """In `weights`, which `model` depends on. `x` is a batch of `size` examples, of another size than later ones.
+    """G in `weights`, on which `model` depends. `x` is a batch of `size` examples, and later batches have another size.
 
     The gradient of a linear layer that gets one row for each example is δaᵀ, so such a *flat* weight gives each
     example's own trace without its gradient being formed. That needs examples that are `separable` from their batch.

@@ -72,7 +72,7 @@ class HeadTap:
         return prediction, found
 
     def _by_matrix(self, predict: Callable[[], Any]) -> tuple[Any, HeadPass | NoHead]:
-        """For a model that ends in `features @ text.T`."""
+        """Find the head of a model that ends in `features @ text.T`."""
         with uncompiled(), _LastProduct() as last:
             prediction = predict()
         if last.found is None or not isinstance(scores := logits_of(prediction), Tensor):

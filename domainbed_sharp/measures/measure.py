@@ -45,11 +45,11 @@ class Measure:
                 raise UserError(unknown(f"value of {cls.__name__}.{name},", str(value), get_args(kind)))
 
     def total(self, outputs: Outputs) -> Tensor:
-        """For a measure that needs "logits" or "head": its sum over these examples. Its value is the mean."""
+        """The sum over these examples, for a measure that needs "logits" or "head". The measure's value is the mean."""
         raise UserError(f"{type(self).__name__} needs only the {self.needs}, so it must define total(outputs).")
 
     def __call__(self, model: nn.Module, params: list[nn.Parameter], batches: Batches) -> Any:
-        """For one that needs the "model": a number, or a dict with "value" and further numbers such as "stderr".
+        """The value of a measure that needs the "model": a number, or a dict with "value" and others such as "stderr".
 
         `model(x)` gives logits in evaluation mode. The random generators are seeded, and they and
         `params` are restored afterwards.
@@ -112,14 +112,14 @@ class Case:
     _kept: dict[tuple, Any] = field(default_factory=dict)
 
     def once(self, function: Callable[..., T], *arguments: Any) -> T:
-        """For work that several measures share."""
+        """Do only once the work that several measures share."""
         if (key := (function, *map(id, arguments))) not in self._kept:
             self._kept[key] = function(*arguments)
         return self._kept[key]
 
     @cached_property
     def plain_logits(self) -> NDArray:
-        """Of the split's first examples, without augmentation."""
+        """The logits of the split's first examples, without augmentation."""
         if self.readout.sample and not self.examples.augmented:
             return self.readout.sample.logits
         batches = (positions for positions in self.examples.batches if positions[0] < SECOND_LOOK)

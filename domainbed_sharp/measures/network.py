@@ -58,7 +58,7 @@ class Network:
         self._used: dict[str, nn.Parameter] | None = None
 
     def used(self, x: Any, patterns: tuple[str, ...] = ()) -> dict[str, nn.Parameter]:
-        """Those like one of `patterns` that predictions depend on: no discriminator's, for one."""
+        """The weights that match one of `patterns` and that predictions depend on, which a discriminator's do not."""
         names = matching(self._names, patterns)
         if not self._weights:
             raise Unmeasurable(NOTHING_TRAINS)

@@ -220,7 +220,7 @@ class Readout:
             getattr(self.sample, field.name)[positions[chosen]] = array[chosen]
 
     def mean(self, name: str) -> float:
-        """Of one of its `totals`."""
+        """The mean of one of its `totals`."""
         if name in self._failures:
             raise RunFailed(self._failures[name])
         return self._sums[name] / self.n

@@ -82,7 +82,7 @@ def traces(case: Case, temperature: float = 1.0) -> list[dict[str, object]]:
 
 
 def _operator(case: Case) -> GaussNewton:
-    """One for all the splits."""
+    """The operator, which all the splits share."""
     network, examples = case.network, case.examples
     if network.untrained:
         raise Unmeasurable(network.untrained)
@@ -94,7 +94,7 @@ def _operator(case: Case) -> GaussNewton:
 
 
 def _draws(case: Case, operator: GaussNewton, doubts: NDArray, temperature: float) -> NDArray:
-    """Of the traces over the mean doubt. What is drawn is an example, or a whole batch where they cannot be parted."""
+    """Draws of the traces over the mean doubt. Each is of an example, or of a batch whose examples cannot be parted."""
     examples, effort, rng = case.examples, case.effort, np.random.default_rng(case.effort.seed)
     batches = [each for each in examples.batches if each[-1] < len(doubts)] or examples.batches[:1]
     shares = doubts if examples.separable else np.array([doubts[each[each < len(doubts)]].sum() for each in batches])

@@ -100,7 +100,7 @@ class Arithmetic(ExitStack):
 
 @cache
 def _compiled(forward: Callable) -> Callable:
-    """One for the process. Shapes are static, so the kernels do not depend on the runs that came before."""
+    """The process compiles once. Shapes are static, so the kernels do not depend on the runs that came before."""
     return torch.compile(forward, dynamic=False)
 
 

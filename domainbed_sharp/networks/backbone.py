@@ -27,7 +27,7 @@ def check_takes(name: str, input_shape: Sequence[int]) -> None:
 
 
 class Backbone(nn.Module):
-    """It has `n_outputs`, and an `activation` that an algorithm may set."""
+    """A featurizer with `n_outputs`, and with an `activation` that an algorithm may set."""
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ _LAYOUTS = {
 
 
 def class_token_forward(block: Any) -> Callable[..., Tensor] | None:
-    """None for a block that is not known to be of the usual kind."""
+    """A forward pass for the class token alone, or None for a block that is not known to be of the usual kind."""
     layout = _LAYOUTS.get(f"{type(block).__module__}.{type(block).__name__}")
     if layout is None or any(isinstance(part, nn.Dropout) and part.p for part in block.modules()):
         return None

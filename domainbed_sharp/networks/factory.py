@@ -99,7 +99,7 @@ class Networks:
         return Tuned(built.network, width, dropout, freeze_bn, plan.has_text_head, frozen)
 
     def _network(self, shape: tuple[int, ...], native: Native | None, weights: Any) -> tuple[Built, nn.Module, bool]:
-        """With its dropout, and whether its BatchNorm is frozen."""
+        """The network with its dropout, and whether its BatchNorm is frozen."""
         source = self.source or (None if native else source_of("mlp"))
         if source is None and native:
             return _unwrapped(native(), shape)

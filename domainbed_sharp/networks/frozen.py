@@ -28,7 +28,7 @@ class _Reached(BaseException):
 
 @dataclass(eq=False)
 class Frozen:
-    """One for all the copies of a featurizer."""
+    """The frozen part, which all the copies of a featurizer share."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     modules: frozenset[str] = frozenset()  # which stay in evaluation mode
@@ -46,7 +46,7 @@ class Frozen:
         return digest(map(zlib.crc32, raw))[:16]
 
     def structure(self, network: nn.Module) -> list[tuple]:
-        """Of the layers that the cache passes over, and those around them."""
+        """The structure of the layers that the cache passes over, and of those around them."""
         first = f"{self.prefix.first}." if self.prefix else ""
         return [
             (type(layer), *layer._modules, still and layer.training, "forward" in vars(layer), _foreign_hooks(layer))
@@ -126,7 +126,7 @@ class Frozen:
 
 
 def _foreign_hooks(layer: nn.Module) -> int:
-    """Ours only listen, or belong to the network."""
+    """The hooks of other code. Ours only listen, or belong to the network."""
     hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
     homes = [str(getattr(getattr(hook, "func", hook), "__module__", "")) for hook in hooks]
     return sum(not home.startswith("domainbed_sharp.") for home in homes)

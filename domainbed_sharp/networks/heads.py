@@ -17,7 +17,7 @@ ROUNDING = 1e-5  # by which the embeddings of one text may differ between batche
 
 
 class TextHead(nn.Linear):
-    """For features of length 1. Its rows start as the classes' embeddings times the logit scale, and it has no bias."""
+    """A head without bias for features of length 1. Its rows start as the classes' embeddings times the logit scale."""
 
     start: Tensor
 
@@ -37,7 +37,7 @@ class TextHead(nn.Linear):
         return logits if self.anchor is None else logits + self.anchor.sum()
 
     def distances(self) -> Tensor:
-        """Between the classes' embeddings: 1 − their cosine, in units of logits."""
+        """The distances between the classes' embeddings: 1 − their cosine, in units of logits."""
         unit = F.normalize(self.start, dim=1)
         return self.start[0].norm() * (1 - unit @ unit.T)
 

@@ -51,7 +51,7 @@ class PythonModule(Source):
 
 
 def check_trusted(spec: object, trusted: Trust) -> None:
-    """For a backbone that a run folder names, and not the user."""
+    """Refuse a backbone that only a run folder names, unless the user trusts it."""
     if str(spec).startswith("python:") and trusted not in (True, spec):
         raise UserError(
             f"This run's network is built by {spec!r:.200}, and opening it would run that code. If you trust it, "

@@ -71,7 +71,7 @@ class Source(ABC):
         return None
 
     def full_name(self) -> str:
-        """With the tag of its pretraining, also where that was left to the default."""
+        """The name with the tag of its pretraining, also where that was left to the default."""
         return self.name
 
     def hub_repository(self) -> str | None:
@@ -84,7 +84,7 @@ class Source(ABC):
         return not self.name.startswith("local-dir:") and self.hub_repository() is not None
 
     def _hub_file(self) -> Path | None:
-        """That of its weights, if they are on this machine."""
+        """The file of its weights, if they are on this machine."""
         from huggingface_hub import try_to_load_from_cache
 
         name, _, asked = (self.hub_repository() or "").partition("@")
@@ -93,18 +93,18 @@ class Source(ABC):
         return next((Path(path) for path in cached if isinstance(path, str)), None)
 
     def commit(self) -> str | None:
-        """Of the hub's repository, as its weights were last fetched."""
+        """The commit of the hub's repository from which its weights were last fetched."""
         return file.parent.name if (file := self._hub_file()) else None
 
     def at_its_commit(self, load: Callable[[str | None], T]) -> T:
-        """Where the hub no longer has it, today's weights are tried. Their fingerprint shows if they differ."""
+        """Ask the hub for the recorded commit, or else for today's weights, whose fingerprint shows if they differ."""
         if self.kept.commit:
             with suppress(Exception):
                 return load(self.kept.commit)
         return load(None)
 
     def fingerprint(self) -> str | None:
-        """Of the files that its weights are read from, or None while there are none on this machine."""
+        """The fingerprint of the files that its weights are read from, or None while there are none on this machine."""
         if self.name.startswith("local-dir:"):
             found = sorted(path for path in Path(self.name.partition(":")[2]).glob("*") if path.suffix in _SUFFIXES)
         else:

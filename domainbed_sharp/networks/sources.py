@@ -22,7 +22,7 @@ def source_of(spec: object, kept: Network = NEW_NETWORK) -> Source | None:
 
 
 def pretrained_fingerprints(hparams: Mapping[str, Any], kept: Network = NEW_NETWORK) -> Fingerprints:
-    """Of the files that the first weights are read from, as far as they are on this machine."""
+    """The fingerprints of the files that the first weights are read from, as far as they are on this machine."""
     spec, file = hparams.get("frozen_features") or hparams.get("backbone"), Plan.of(hparams).weights
     source = source_of(spec, kept)
     found = {f"the checkpoint of {spec}": source.fingerprint()} if source and not file else {}
@@ -32,12 +32,12 @@ def pretrained_fingerprints(hparams: Mapping[str, Any], kept: Network = NEW_NETW
 
 
 def frozen_fingerprints(hparams: Mapping[str, Any], kept: Network = NEW_NETWORK) -> Fingerprints:
-    """Of the network behind `frozen_features`, which stays part of the model without being in its file."""
+    """The fingerprints of the network behind `frozen_features`, which is part of the model but not in its file."""
     return pretrained_fingerprints({"frozen_features": hparams.get("frozen_features")}, kept)
 
 
 def network_problems(hparams: Mapping[str, Any]) -> Iterator[str]:
-    """Those that show without building it."""
+    """The problems that show without building the network."""
     yield from (misspelt := list(spelling_problems(hparams)))
     for key, kinds in (("backbone", list(SOURCES.values())), ("frozen_features", [Timm])):
         source = source_of(hparams.get(key))

@@ -62,7 +62,7 @@ class StandIn(Tensor):
         return cls(memory := _Memory(album, numbers.clone(), torch.empty(0, device=device)), memory.numbers)
 
     def output_of(self, frozen: object) -> Tensor | None:
-        """None, unless it is still a batch of the album's own pictures."""
+        """The cached output, or None unless this is still a batch of the album's own pictures."""
         memory, numbers = self._memory, self._numbers
         if memory.pictures is not None or memory.album.frozen is not frozen or numbers.ndim != 1 or BLANK in numbers:
             return None

@@ -42,7 +42,7 @@ class Weight:
 
 
 class _Normed(Weight):
-    """Under the older `torch.nn.utils.weight_norm`, whose hook computes it before each call."""
+    """A weight under the older `torch.nn.utils.weight_norm`, whose hook computes it before each call."""
 
     def __init__(self, module: Any, hook: WeightNorm) -> None:
         super().__init__(module, hook.name, [getattr(module, f"{hook.name}_{part}") for part in "gv"])
@@ -108,7 +108,9 @@ class _Parametrised(Weight):
 
 
 def weights_of(model: nn.Module, every: bool = False) -> dict[str, Weight]:
-    """Each once, under its first name. LoRA's is that of the matrix that it adapts, such as `attn.qkv.weight`.
+    """Each trained weight, under its first name.
+
+    LoRA's has that of the matrix that it adapts, such as `attn.qkv.weight`.
 
     `every` adds the parameters that need no gradient, which an algorithm may still move, as it does a teacher's.
     """
@@ -140,7 +142,7 @@ def trained_weights(model: nn.Module, every: bool = False) -> dict[str, Tensor]:
 
 
 def predicting_weights(model: nn.Module, x: Tensor) -> dict[str, Weight]:
-    """Those that `predict(x)` reads, and its statistics, in that order. So two algorithms on one network line up."""
+    """The weights and statistics that `predict(x)` reads, in order, so that two algorithms on one network line up."""
     owners = {each: (name, weight) for name, weight in weights_of(model, True).items() for each in weight.sources}
     with evaluating(model):
         read = predicting_tensors(model, x)
@@ -149,8 +151,10 @@ def predicting_weights(model: nn.Module, x: Tensor) -> dict[str, Weight]:
 
 @torch.no_grad()
 def set_weights(model: nn.Module, values: Mapping[str, Tensor]) -> None:
-    """For good, and rounded to the model's precision. LoRA's factors cannot hold any matrix, so a dense one takes
-    their place in the model and in its state dict."""
+    """Set the weights for good, rounded to the model's precision.
+
+    LoRA's factors cannot hold every matrix, so a dense one takes their place in the model and in its state dict.
+    """
     weights = weights_of(model, True)
     for name, value in values.items():
         (weights.get(name) or Weight(model, name, [model.get_buffer(name)])).write(value)

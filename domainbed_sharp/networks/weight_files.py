@@ -38,7 +38,7 @@ def file_and_part(weights: str) -> tuple[Path, str]:
 
 
 def read_weights(weights: str) -> dict[str, Tensor]:
-    """Its tensors. The keys of the dictionaries that they lie in are put before their names."""
+    """The file's tensors. The keys of the dictionaries that they lie in are put before their names."""
     path, part = file_and_part(weights)
     if not path.is_file():
         raise UserError(f"The hyper-parameter weights names {path}, and there is no such file.")
@@ -82,7 +82,7 @@ def _flattened(value: object, name: str = "", depth: int = 4) -> Iterator[tuple[
 
 @torch.no_grad()
 def load_into(network: nn.Module, state: dict[str, Tensor], n_classes: int = 0) -> dict[str, Tensor]:
-    """Its names may all stand behind one prefix, such as "visual.". Returns the tensors that are not the network's."""
+    """Load the tensors, whose names may share a prefix such as "visual.". Returns those that are not the network's."""
     own = {name: value for name, value in network.state_dict().items() if not name.endswith(_NOT_LOADED)}
     prefix, *copies = _prefixes(own, state)
     given = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
@@ -120,7 +120,7 @@ def load_into(network: nn.Module, state: dict[str, Tensor], n_classes: int = 0) 
 
 
 def _prefixes(own: dict[str, Tensor], state: dict[str, Tensor]) -> list[str]:
-    """That behind which the file has most of the network. Several that have all of it must be copies."""
+    """Find the prefix behind which the file has most of the network. Several that have all of it must be copies."""
     last = next(reversed(own), "")
     ends = {next(iter(own), ""), last}
     found = sorted({name.removesuffix(end) for end in ends for name in state if f".{name}".endswith(f".{end}")})

@@ -37,7 +37,7 @@ def switched(switches: dict[str, Any]) -> Iterator[None]:
 
 
 def without_tf32() -> Any:
-    """On Ampere and later, cuDNN otherwise keeps 10 bits of each factor."""
+    """Turn off TF32, under which cuDNN keeps only 10 bits of each factor on Ampere and later."""
     return switched(_TF32)
 
 

@@ -62,7 +62,7 @@ def uncompiled() -> AbstractContextManager[Any]:
 
 @contextmanager
 def without_autocast() -> Iterator[None]:
-    """Also where the model turns it on for itself: small changes of the weights are lost in half precision."""
+    """Turn off autocast, also the model's own, since small changes of the weights are lost in half precision."""
     with (
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False) if torch.cuda.is_initialized() else nullcontext(),

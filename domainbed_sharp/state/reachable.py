@@ -199,7 +199,7 @@ def _remove_new(cls: type, known: set[str]) -> None:
 
 @cache
 def _names(code: CodeType) -> frozenset[str]:
-    """Those that a function mentions, among which are the globals that it uses."""
+    """The names that a function mentions, among which are the globals that it uses."""
     return frozenset(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 

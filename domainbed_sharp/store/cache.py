@@ -33,7 +33,7 @@ def entries() -> Iterator[tuple[str, Path, Row]]:
 
 
 def remove(path: Path) -> bool:
-    """Unless a run is building it. Runs that have it open go on."""
+    """Remove the file, unless a run is building it. Runs that have it open go on."""
     try:
         with locks.holding(path.with_name(f"{path.name.lstrip('.')[:32]}.lock"), patience=0):
             path.unlink(missing_ok=True)

@@ -88,7 +88,7 @@ def _defined(statement: ast.AST) -> set[str]:
 
 
 def _shape(node: object) -> object:
-    """Not ast.dump, which differs between versions of Python in the fields that are empty."""
+    """This stands in for ast.dump, whose empty fields differ between versions of Python."""
     if isinstance(node, list):
         return [_shape(each) for each in node if _has_effect(each)]
     if not isinstance(node, ast.AST):

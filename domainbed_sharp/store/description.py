@@ -77,7 +77,7 @@ class Combination:
 
 @dataclass(frozen=True)
 class Cut:
-    """Of a run that its search did not keep."""
+    """Where a run stopped that its search did not keep."""
 
     step: Index  # at which the draws were compared
     keep: Count
@@ -148,6 +148,6 @@ class Description:
     notes: tuple[str, ...] = ()  # on the few pictures that its splits share
 
     def config(self, args: Mapping[str, Any]) -> RunConfig:
-        """Of the run whose job, records or model file have these train arguments."""
+        """The configuration of the run whose job, records or model file have these train arguments."""
         how = RunConfig(execution=self.execution, settings=self.hook or HookSettings(), protocol=self.protocol)
         return replace(how, fork_flags=self.fork_flags).with_args(args)

@@ -106,7 +106,7 @@ def decoded_whole(path: Path, decoder: msgspec.json.Decoder) -> list[Any] | None
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """Of a line beyond the limit only the start is kept, so memory is bounded."""
+    """Only the start of a line beyond the limit is kept, so memory is bounded."""
     with open_text(path) as file:
         read = partial(file.readline, MAX_LINE + 1)
         for line in iter(read, ""):

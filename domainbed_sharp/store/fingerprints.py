@@ -49,7 +49,10 @@ def file_stamp(path: str) -> tuple[str, int, int, int]:
 
 
 def contents_fingerprint(samples: Sequence[tuple[str, Any]]) -> str:
-    """Of (path, label) pairs, wherever they lie. The files are read once; then their sizes and times vouch for them."""
+    """The fingerprint of (path, label) pairs, wherever they lie.
+
+    The files are read once; then their sizes and times vouch for them.
+    """
     memo = cache_folder() / "fingerprints" / digest((file_stamp(path), label) for path, label in samples)
     if memo.is_file() and len(known := memo.read_text()) == 32:
         return known
@@ -61,7 +64,10 @@ def contents_fingerprint(samples: Sequence[tuple[str, Any]]) -> str:
 
 
 def weights_fingerprint(path: Path) -> str:
-    """Of a checkpoint. Torch writes a zip file, whose short directory at the end has a checksum of every tensor."""
+    """The fingerprint of a checkpoint.
+
+    Torch writes a zip file, whose short directory has a checksum of every tensor.
+    """
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         file.seek(max(0, size - 22))

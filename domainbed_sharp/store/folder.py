@@ -174,7 +174,7 @@ class RunFolder:
             path.unlink(missing_ok=True)
 
     def clear_records(self) -> None:
-        """Of an unfinished run that starts again."""
+        """Remove the records of an unfinished run that starts again."""
         for path in [*self.records(), *self._temporaries(), self.description]:
             path.unlink(missing_ok=True)
 

@@ -38,7 +38,7 @@ class Job(RunConfig):
 
     @classmethod
     def asked(cls, values: Mapping[str, Any], fork_flags: tuple[str, ...] = ()) -> "Job":
-        """From flags or a spec's keys, with the hook's settings under "hook"."""
+        """The job that flags or a spec's keys ask for, with the hook's settings under "hook"."""
         return cls(
             **picked(cls, values),
             given=frozenset(picked(Arguments, values)),

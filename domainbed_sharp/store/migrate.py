@@ -48,7 +48,7 @@ _FIRST_CRITIC = (
 
 
 def description(stored: Row, args: Row | None, folder: Path) -> Row:
-    """Of run.json. `args` are those of a run that we trained or combined."""
+    """Bring run.json up to date. `args` are those of a run that we trained or combined."""
     stored = stored | {"execution": (execution := _execution(stored))}
     with suppress(UserError, KeyError, TypeError, AttributeError):  # a damaged file, which its reader reports
         if args and (revision := stored.get("revision") or execution["revision"]) < LATEST:
@@ -84,7 +84,7 @@ def undeclared_measure(name: str, hook: HookSettings) -> Quantity:
 
 
 def bound(row: Row, hook: HookSettings) -> Row:
-    """Of a row of bounds.jsonl."""
+    """Bring a row of bounds.jsonl up to date."""
     name = row.get("bound")
     if "settings" not in row:  # release 0.1.0
         row = row | {"settings": hook.of_partition() if name in ("robust", "robust_sharpness") else {}}
@@ -96,7 +96,7 @@ def bound(row: Row, hook: HookSettings) -> Row:
 
 
 def diverged(stated: bool | None, reason: str) -> bool:
-    """Of a row of sharpness.jsonl. Release 0.1.0 said so only in the reason."""
+    """Whether a row of sharpness.jsonl is of a diverged model. Release 0.1.0 said so only in the reason."""
     return reason.startswith("The model diverged") if stated is None else stated
 
 
@@ -111,7 +111,7 @@ def algorithm(recorded: str) -> tuple[str, str]:
 
 
 def launched(stored: Row) -> Row:
-    """Of a sweep's sweep.json. Up to release 0.3.0 it had a line of text for each job."""
+    """Bring sweep.json up to date. Up to release 0.3.0 it had a line of text for each job."""
     lines = stored.get("jobs")
     runs = {name: title for name in lines if (title := _title(lines[name]))} if isinstance(lines, dict) else {}
     return {"runs": runs} | stored | ({"execution": _execution(stored)} if stored.get("engine") else {})

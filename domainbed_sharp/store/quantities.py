@@ -18,7 +18,10 @@ CLEAN = "_clean"  # after the name of what was measured without augmentation
 
 @dataclass(frozen=True)
 class Quantity:
-    """See docs/reference/extending.md. Values are comparable only with the same split, version and settings."""
+    """What a number is; see docs/reference/extending.md.
+
+    Comparable values have the same split, version and settings.
+    """
 
     title: str = ""
     unit: str = ""  # "%" is a share, which is stored as a fraction
@@ -50,14 +53,14 @@ class Quantity:
 
     @property
     def sign(self) -> int:
-        """By which a better value becomes a higher one."""
+        """The factor by which a better value becomes a higher one."""
         return {"lower": -1, "higher": 1, "neither": 0}[self.better]
 
     def with_unit(self, text: str) -> str:
         return f"{text} ({self.unit})" if self.unit else text
 
     def under(self, settings: dict[str, Any]) -> "Quantity":
-        """With further settings, in the form in which a file gives them back."""
+        """A copy with further settings, in the form in which a file gives them back."""
         return replace(self, settings=json.loads(json.dumps(self.settings | settings)))
 
 
@@ -73,7 +76,7 @@ CLASS_SCORES = {
 
 
 def of_bound(declared: Quantity, status: str, delta: Any, settings: dict[str, Any]) -> Quantity:
-    """With what a row of bounds.jsonl says of how it was computed. An estimate has no δ."""
+    """A bound's quantity, with what a row of bounds.jsonl says of how it was computed. An estimate has no δ."""
     own = {name: value for name, value in settings.items() if name != "version"}
     version = version if type(version := settings.get("version")) is int and version > 1 else 1
     return replace(declared, version=version, settings=own if status == "estimate" else {"delta": delta} | own)

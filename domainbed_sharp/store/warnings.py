@@ -46,7 +46,10 @@ class WarningRecord:
         return " ".join(filter(None, [self.cause, self.mend, *where]))
 
     def concerns(self, dataset: str | None, algorithm: str | None, test_env: str | None = None) -> bool:
-        """None stands for any. A warning that could not be placed concerns no cell."""
+        """Whether it concerns this cell, where None stands for any.
+
+        A warning that could not be placed concerns none.
+        """
         envs = self._envs.get((dataset, algorithm), ())
         return bool(envs) and (test_env is None or None in envs or test_env in envs)
 
@@ -91,7 +94,7 @@ _listeners: list[Callable[[WarningRecord], None]] = []
 
 
 def give(kind: str, cause: str, mend: str = "") -> None:
-    """From inside a run: print a warning, and tell the innermost listener, which keeps it in run.json."""
+    """Print a warning inside a run, and tell the innermost listener, which keeps it in run.json."""
     record = WarningRecord(kind, cause, mend)
     show([record])
     if _listeners:

@@ -44,7 +44,7 @@ class Search:
         return [replace(job, pause_at=self.share) for job in self.jobs if self._score(job) is None]
 
     def _score(self, job: Job) -> tuple[float, int] | None:
-        """With the step that it is of. A run that diverged has the lowest."""
+        """The run's score, with the step that it is of. A run that diverged has the lowest."""
         folder = job.folder
         if not (runs := read_folder(folder).runs if folder.results.exists() else []):
             return (-math.inf, 0) if folder.done.exists() else None

@@ -17,7 +17,10 @@ MAX_POOLED = 2_000_000  # pictures, summed over the targets of a dataset whose e
 
 
 def try_splits(jobs: list[Job], catalogue: Catalogue) -> list[WarningRecord]:
-    """Of datasets of files that are on this machine. Each run checks its own splits again before its first step."""
+    """Try the splits of the datasets of files that are on this machine.
+
+    Each run checks its own again before it trains.
+    """
     found: list[WarningRecord] = []
     for name in dict.fromkeys(job.dataset for job in jobs if os.path.exists(job.data_dir or "")):
         if "MNIST" in name:  # which takes long to open, and which each seed deals anew

@@ -45,7 +45,7 @@ def existing_runs(sweep: Sweep) -> list[Existing]:
 
 
 def resolved_identity(config: RunConfig, catalogue: Catalogue, alone: bool = False) -> str:
-    """Like its `identity`, and also equal where a flag or a fixed hyper-parameter is spelt out at its default.
+    """The job's `identity`, but also equal where a flag or a hyper-parameter is spelt out at its default.
 
     Draw 0 takes every default. So `alone`, apart from its search, it is also equal where a searched one is spelt out.
     """

@@ -140,7 +140,7 @@ def expand(
 
 
 def _of_no_algorithm(options: SweepOptions, pairs: list[tuple[str, str]], catalogue: Catalogue) -> list[str]:
-    """Those of our algorithms' hyper-parameters that `_block` would drop from every job."""
+    """The hyper-parameters of our algorithms that `_block` would drop from every job."""
     names = {*options.hparams, *options.grid, *options.search} & {each.name for each in every_hparam()}
     return sorted(name for name in names if not any(name in catalogue.registry_hparams(*pair, None) for pair in pairs))
 

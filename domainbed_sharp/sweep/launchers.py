@@ -42,7 +42,7 @@ def _per_gpu(jobs: list[Job], n_gpus: int) -> int:
 
 
 def local_slots(jobs: list[Job], n_jobs: int | None) -> list[pool.Seat]:
-    """By default a run for each core, but one at a time with DomainBed's many loader processes."""
+    """The default is a run for each core, but one at a time with DomainBed's many loader processes."""
     check_driver()
     if pool.visible_gpus():
         return pool.local_slots(n_jobs or _per_gpu(jobs, 1))

@@ -46,7 +46,7 @@ class Request:
             yield from each.problems(stored.description, self.overwrite)
 
     def work(self, run: RunFolder, stored: Stored) -> Callable[[], None] | None:
-        """None where the run holds all that is asked for."""
+        """The work that is left, or None where the run holds all that is asked for."""
         settings, replaced = stored.settings(self.changes), self.replaced(stored)
         parts = [partial(remeasure, run, settings, self.data_dir, self.clean, replaced, self.trusted)]
         parts = parts if replaced or stored.lacks(settings) else []

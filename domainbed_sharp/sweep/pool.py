@@ -76,7 +76,7 @@ class _Worker:
             self.connection.send_bytes(cloudpickle.dumps(task))
 
     def outcome(self) -> tuple[Any, str | None] | str:
-        """Or text, which says how far the task is."""
+        """The task's outcome, or a text that says how far it is."""
         self.fit = False
         with suppress(EOFError, ConnectionError):
             if self.connection.poll():

@@ -49,7 +49,7 @@ def job_lines(jobs: list[Job]) -> Iterator[str]:
 
 
 def data_warnings(jobs: list[Job], catalogue: Catalogue) -> list[WarningRecord]:
-    """For a launcher that runs nothing, and so refuses nothing. Data that is not on this machine is not looked at."""
+    """The problems as warnings, for a launcher that runs nothing. Data that is not on this machine is not looked at."""
     here = {job.dataset: job for job in jobs if os.path.exists(job.data_dir or "")}
     return [
         WarningRecord("data", each) for job in here.values() for each in data_problems(catalogue, job, job.output_dir)

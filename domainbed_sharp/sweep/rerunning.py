@@ -22,7 +22,7 @@ class Rerun(NamedTuple):
 def to_rerun(
     jobs: list[Job], states: list[State], algorithms: Collection[str], sweep: Sweep, catalogue: "Catalogue"
 ) -> Rerun:
-    """Lists them too. Only runs that this launch trains again are set aside."""
+    """Find and list the runs to set aside, which are only those that this launch trains again."""
     own = {job.folder.path.name: (job, s) for job, s in zip(jobs, states, strict=True) if job.algorithm in algorithms}
     if any(state.name == "running" or state.queued for _, state in own.values()):
         raise UserError("Some of the runs to --rerun are running or queued. Stop them first.")

@@ -84,7 +84,7 @@ class Spec:
 
     @classmethod
     def checked(cls, file: Table, flags: Table) -> tuple["Spec", list[str]]:
-        """Without misspelt keys and mistyped values, and with a message for each of those."""
+        """The values without misspelt keys and wrong types, and a message for each of those."""
         text = flags.get("hparams_text")
         file, problems = _checked(file)
         flags, further = _checked({key: value for key, value in flags.items() if key != "hparams_text"})

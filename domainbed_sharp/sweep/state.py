@@ -47,7 +47,7 @@ class Sweep:
 
     @contextmanager
     def editing(self) -> Iterator[Launched]:
-        """Its list of jobs, for one process at a time. Changes are kept even if the block fails."""
+        """Open the list of jobs, for one process at a time. Changes are kept even if the block fails."""
         with locks.holding(self.private / "sweep.lock", patience=600):
             launched = self.launched()
             try:
@@ -63,7 +63,7 @@ class Sweep:
         return [_state(folder, folder.path.name in queued, live) for folder in folders]
 
     def queued(self) -> dict[str, str]:
-        """Those of its Slurm tasks that are pending or running."""
+        """The sweep's Slurm tasks that are pending or running."""
         submitted = self.launched().slurm
         queue = _slurm_queue() if submitted else set()
         return {name: task for name, task in submitted.items() if task in queue}

@@ -43,7 +43,7 @@ from domainbed_sharp.train.trackers import Trackers
 
 
 class Attempt(ExitStack):
-    """Within it a loop calls `dataset`, `algorithm`, `prepare` and `begin`, then trains, then calls `finish`.
+    """One attempt at a job. A loop calls `dataset`, `algorithm`, `prepare` and `begin`, trains, and calls `finish`.
 
     Afterwards `error` says why measuring failed, if it did.
     """
@@ -179,7 +179,7 @@ class Attempt(ExitStack):
         self.display.open(self.clock)
 
     def _idle(self) -> dict[str, str]:
-        """Those that a launch can tell, and those that show once the network is built."""
+        """The idle hyper-parameters that a launch can tell, and those that show once the network is built."""
         found, typed = idle_hparams(self.catalogue, self.job), self.job.typed
         if typed.get("backbone") and self.networks.plan.backbone and not self.networks.n_featurizers:
             found["backbone"] = "the algorithm builds its network itself"

@@ -36,7 +36,7 @@ def used(folder: RunFolder, what: str) -> UserError:
 
 
 def make_room(job: Job, resuming: bool) -> None:
-    """For another attempt in the job's own folder, where a user may have put a model since the last one."""
+    """Clear the job's own folder for another attempt. A user may have put a model there since the last one."""
     for path in job.folder.model_files():
         if not _is_of(job, path):
             warn(f"{path} may not be this run's, so it is now {set_aside(path, 'kept').name}.")

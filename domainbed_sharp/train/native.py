@@ -154,7 +154,7 @@ class NativeLoop:
         return True
 
     def _has_diverged(self) -> bool:
-        """Its weights, and not only its outputs: an average may outlast its base, and an overflow may pass."""
+        """The weights count as well as the outputs, since an average may outlast its base and an overflow may pass."""
         algorithm, readouts = self._run.algorithm, self._attempt.hook.state.evaluation.readouts.values()
         if not all(readout.reason == DIVERGED for readout in readouts):
             return False

@@ -87,7 +87,7 @@ class Display:
             self._bar.set_description_str(self._line())
 
     def make_room(self) -> None:
-        """Before something else is printed."""
+        """Clear the bar before something else is printed."""
         if self._bar is not None:
             self._bar.clear()
 

@@ -105,7 +105,7 @@ def _named(job: Job, execution: Execution) -> dict[str, Any]:
 
 
 def record_crash(job: Job, error: str, even_if_begun: bool = False) -> None:
-    """Of a job that failed before it could say so itself, and would otherwise seem to be waiting."""
+    """Record the failure of a job that could not say so itself, and would otherwise seem to be waiting."""
     folder = job.folder
     with suppress(Busy, OSError), folder.claim():
         if folder.was_claimed():
@@ -163,7 +163,7 @@ def _explaining_batches_of_one() -> Iterator[None]:
 
 @contextmanager
 def _keeping_python_warnings(checkout: Any) -> Iterator[None]:
-    """Those that the checkout's code gives itself. What libraries say of it stays in err.txt."""
+    """Keep the warnings that the checkout's code gives itself. What libraries say of it stays in err.txt."""
     show = python_warnings.showwarning
 
     def keep(message: Any, category: type[Warning], filename: str, lineno: int, *more: Any) -> None:

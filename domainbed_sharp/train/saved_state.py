@@ -51,7 +51,7 @@ class SavedState:
         self._settings = json.dumps(settings)
 
     def _snapshot(self, position: Any) -> snapshot.Snapshot | None:
-        """None, after one warning, for an algorithm that cannot be saved."""
+        """The state to save, or None, after one warning, for an algorithm that cannot be saved."""
         attempt, run = self._attempt, self._run
         root = attempt.catalogue.checkout.root if attempt.catalogue.checkout else None
         parts = run.algorithm, run.hparams, attempt.hook.state, attempt.clock, code.loose_state(self._classes, root)

@@ -113,7 +113,7 @@ class ScriptLoop:
             yield
 
     def _variable(self, name: str, needed: bool = True) -> Any:
-        """As the innermost function of train.py that has it sees it, or else the module."""
+        """The variable as the innermost function of train.py that has it sees it, or else as the module does."""
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if frame.f_globals is self._globals and name in frame.f_locals:
                 return frame.f_locals[name]

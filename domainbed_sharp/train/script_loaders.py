@@ -57,7 +57,7 @@ class _Positioned:
         return *self._split.examples[position], str(position)
 
     def __getitems__(self, positions: list[int]) -> list:
-        """Of tensors in memory only the positions are sent, which is far cheaper than the same examples."""
+        """For tensors in memory only the positions are sent, which is far cheaper than sending the examples."""
         if self._split.in_memory:
             return [np.array(positions, dtype=np.int64).tobytes()]
         return [self[position] for position in positions]
@@ -73,7 +73,7 @@ class _Positioned:
 
 
 class EvalLoader:
-    """Also tells where in the split each example stands, so that the hook's sample ignores the shuffle."""
+    """A loader that also tells each example's place in the split, so that the hook's sample ignores the shuffle."""
 
     def __init__(self, original: Any, attempt: Attempt, dataset: Any, batch_size: int, num_workers: int) -> None:
         self.split = Split(dataset, num_workers, attempt.execution)

@@ -88,7 +88,7 @@ def _take_probed_head(run: Run, found: HeadPass, live: list[str], stem: Path) ->
 
 
 def _source_features(run: Run, live: list[str]) -> tuple[Tensor, Tensor]:
-    """Of the source in-splits alone, so that the probe chooses nothing on the validation examples.
+    """The features of the source in-splits alone, so that the probe chooses nothing on the validation examples.
 
     The `live` BatchNorm layers normalise mixed batches, as they will in training. Their stored statistics may be
     those of another dataset, under which the head would be fitted to features that training never sees.

@@ -102,7 +102,7 @@ class FurtherSet:
 
 
 def score(folder: RunFolder, sets: list[FurtherSet], data_dir: str | None, overwrite: bool, trusted: bool) -> None:
-    """At the last and the selected steps. Without `overwrite`, a stored value stays as it is."""
+    """Score the last and the selected steps. Without `overwrite`, a stored value stays as it is."""
     trained = open_run(folder.path, data_dir=data_dir, device=(device := default_device()), trust_code=trusted)
     description, settings = trained.description, trained.description.hook or HookSettings()
     refuse((problem for each in sets for problem in each.problems(description, overwrite)), "Cannot score")
@@ -163,7 +163,7 @@ def _rows(folder: RunFolder) -> list[files.Row]:
 
 
 def _measures(description: Description, settings: HookSettings) -> set[str]:
-    """Those that would be taken as the run's own values were."""
+    """The measures that would be taken as the run's own values were."""
     return {name for name, now in declared(settings).items() if alike(description.quantities.get(name, now), now)}
 
 

@@ -99,7 +99,7 @@ def remeasure(
 
 
 def selected_states(trained: TrainedRun) -> dict[int, Row | None]:
-    """By step, the weights of the selected checkpoints that were kept. First comes the last step, which is loaded."""
+    """The weights of the selected checkpoints that were kept, by step. The last step comes first, and is loaded."""
     folder, states = trained.folder, dict[int, Row | None]({max(trained.records): None})
     for path in (folder.best_model, folder.ood_model) if trained.description.job else ():  # or else it is a fork's own
         if path.exists() and (best := read_model_file(path)).get("model_step") in trained.records:

@@ -72,7 +72,7 @@ class Preprocessing:
 
 
 def stand_in_dataset(run: Any) -> Any:
-    """Where the data is gone: the run's dataset class on a few blank pictures, for the sake of its own transform."""
+    """The run's dataset class on a few blank pictures, which supplies its transform where the data is gone."""
     catalogue, name = run.catalogue, run.config.dataset
     if (folder := catalogue.picture_folder(name)) is None:
         return None

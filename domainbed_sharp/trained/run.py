@@ -47,7 +47,7 @@ def open_run(
 
 
 def open_step(folder: Path, step: str, data_dir: str | None, device: str, trusted: bool) -> "TrainedRun":
-    """Without augmentation, at the `last`, the `iid` or the `ood` step."""
+    """Open a run without augmentation, at the `last`, the `iid` or the `ood` step."""
     run = RunFolder(folder)
     description, file = run.read_description(), run.ood_model if step == "ood" else run.best_model
     if step == "last" or description.combined:
@@ -135,7 +135,7 @@ class TrainedRun:
         return None
 
     def data_fields(self) -> Row:
-        """For run.json."""
+        """What run.json says of the data."""
         return {
             "environments": environment_names(self.dataset),
             "classes": self.classes,
@@ -153,7 +153,7 @@ class TrainedRun:
 
     @cached_property
     def splits(self) -> dict[Key, Any]:
-        """By (environment, "in", "out" or "uda"), a torch dataset of (x, y)."""
+        """A torch dataset of (x, y) for each (environment, "in", "out" or "uda")."""
         return {key: split.examples for key, split in self.batched_splits.items()}
 
     @property

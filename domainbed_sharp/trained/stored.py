@@ -51,7 +51,7 @@ class Stored:
         return {name for name, value in row.items() if value is not None and self._owner.get(name) == name}
 
     def settings(self, changes: Row) -> HookSettings:
-        """They include what was measured before, so that new settings drop no measure or bound."""
+        """The settings include what was measured before, so that new ones drop no measure or bound."""
         if not (old := self.description.clean_hook if self._clean else self.description.hook):
             return HookSettings.from_dict(changes)
         new = HookSettings.from_dict(asdict(old) | changes)
@@ -79,7 +79,7 @@ class Stored:
         return found
 
     def outdated(self, settings: HookSettings) -> list[str]:
-        """Those that are computed in another way now."""
+        """The stored quantities that are computed in another way now."""
         now = declared(settings)
         return sorted(name for name in self.held.keys() & now.keys() if _method(self.held[name]) != _method(now[name]))
 
@@ -95,7 +95,7 @@ class Stored:
         return any("adaptive_trace" in row for row in rows) and not any("temperature" in row for row in rows)
 
     def forget(self, names: Collection[str], steps: Collection[int]) -> None:
-        """At these steps. Where the hook was cut off, its rough estimates go too."""
+        """Drop the values at these steps. Where the hook was cut off, its rough estimates go too."""
         rough = {name for name, cls in MEASURES.items() if cls.needs == "curvature"}
         gone = {step: {*names, *(rough if self.is_rough(step) else ())} for step in steps}
         self._rows = [self._without(row, gone.get(row.get("step", -1), ())) for row in self._rows]
@@ -136,7 +136,7 @@ class Stored:
         return new._replace(sharpness=sharpness, bounds=list(bounds.values()), blocks=list(blocks.values()))
 
     def quantities(self, settings: HookSettings) -> dict[str, Quantity]:
-        """For run.json. A value that stays keeps the settings that it was taken with."""
+        """The quantities for run.json. A value that stays keeps the settings that it was taken with."""
         now = declared(settings, self._clean, self.description.protocol)
         kept = {name + self._suffix: quantity for name, quantity in self.held.items()}
         kept = {name: quantity for name, quantity in kept.items() if name in now and not alike(quantity, now[name])}

@@ -11,7 +11,7 @@ _OF_A_WHOLE_SWEEP = ("missing", "seed", "repeated", "not_reported")
 
 
 def warnings_on(runs: list[TrainedRun]) -> list[WarningRecord]:
-    """Those that a table of them would give, and whether the code that now runs them has been edited."""
+    """The warnings that a table of these runs would give, and one if the code that now runs them has been edited."""
     try:
         results = read_results([run.folder.path for run in runs], include_unfinished=True)
     except UserError:  # their records are gone

@@ -324,9 +324,11 @@ def test_the_report_opens_with_three_answers_and_fits_a_narrow_window(sweep, dbs
     assert in_browser(page, scrolled) == "200,true,500"
 
 
-def test_an_algorithm_keeps_its_look_in_a_dataset_that_lacks_others():
+def test_an_algorithm_keeps_its_look_in_a_dataset_that_lacks_others(tmp_path):
     names = ["ERM", "IRM", "GroupDRO", "CORAL", "DANN", "RSC", "SAM", "SAGM", "DISAM", "FAM", "SWAD"]
-    rows = [("digits", name) for name in [*names, "Mixup"]] + [("photographs", name) for name in names]
-    frame = pd.DataFrame(rows, columns=["dataset", "algorithm"]).eval("family = algorithm")
-    assert panel.looks(frame.query("dataset == 'photographs'"))["IRM"] != panel.looks(frame)["IRM"]
-    assert panel.looks(panel.with_shared_looks(frame).query("dataset == 'photographs'")) == panel.looks(frame)
+    for dataset, own in {"VLCS": [*names, "Mixup"], "PACS": names}.items():
+        for name in own:
+            write_run(tmp_path / dataset / name, {0: level(0.5)}, dataset=dataset, algorithm=name)
+    frame = load_results([tmp_path / "VLCS", tmp_path / "PACS"])
+    assert panel.looks(load_results(tmp_path / "PACS"))["IRM"] != panel.looks(frame)["IRM"]
+    assert panel.looks(frame.query("dataset == 'PACS'")) == panel.looks(frame)

@@ -1,5 +1,6 @@
 """Whatever is derived notices each of its inputs changing under the same name."""
 
+import copy
 import json
 import shutil
 from functools import partial
@@ -188,11 +189,9 @@ def test_a_probed_head_is_shared_only_where_the_features_are_the_same(train, tmp
 
 def test_one_changed_input_in_memory_is_noticed(dbsharp, tmp_path, monkeypatch):
     dbsharp("train", *TINY, "--bounds", "--output_dir", tmp_path / "run")
-    images, labels = digits._digits()
-    images = images.copy()
-    images[8] = 255 - images[8]  # the second example of the third environment
-    monkeypatch.setattr(digits, "_digits", lambda: (images, labels))
-    monkeypatch.setattr(digits, "_dealt", digits._dealt.__wrapped__)
+    dealt = copy.deepcopy(digits._dealt((0, 15, 30, 45, 60, 75)))
+    dealt[2].tensors[0][1] *= -1
+    monkeypatch.setattr(digits, "_dealt", lambda _: dealt)
     with pytest.raises(UserError, match="the domain 30 has changed"):
         open_run(tmp_path / "run").splits  # noqa: B018
     launch = ["sweep", "launch", "--engine", "standalone", "--output_dir", tmp_path, "--command_launcher", "dummy"]

@@ -185,7 +185,7 @@ class DomainBed(Catalogue):
         return super().provenance() | self._git
 
     def loop(self, config: RunConfig) -> Loop:
-        """Unless one is asked for, ours only where it is known to do what the checkout's train.py would."""
+        """Unless a loop is asked for, ours is used only where it is known to do what the checkout's train.py would."""
         if config.execution.loop:
             return config.execution.loop
         same = is_upstream_script(self.script_source, with_uda=bool(config.uda_holdout_fraction))
@@ -233,7 +233,10 @@ class DomainBed(Catalogue):
 
 
 def staying_on(device: str) -> AbstractContextManager[None]:
-    """For evaluation: older forks' misc.accuracy calls .cuda() whatever the device, which a CPU can leave out."""
+    """A block for evaluation.
+
+    Older forks' misc.accuracy calls .cuda() whatever the device, which a CPU can leave out.
+    """
     return patched(torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor) if device == "cpu" else nullcontext()
 
 

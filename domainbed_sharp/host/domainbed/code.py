@@ -16,7 +16,7 @@ SCRIPT = "scripts/train.py"
 
 
 class CheckoutCode:
-    """As it is on the disk now, so make this straight after importing it."""
+    """The checkout's code as it is on the disk now, so make this straight after importing it."""
 
     def __init__(self, checkout: Checkout, algorithms_and_datasets: Collection[str]) -> None:
         modules = (module for name, module in list(sys.modules.items()) if name.startswith("domainbed."))

@@ -23,7 +23,7 @@ GROUP = ["family", "test_env", "cohort"]
 
 
 def added_values(runs: pd.DataFrame, metrics: Sequence[str], against: str = "accuracy") -> pd.DataFrame:
-    """Of the rows of `one_per_run`: for each metric a row with the scope "added", and one "gain" for each target."""
+    """From the rows of `one_per_run`, each metric gets a row with the scope "added", and one "gain" for each target."""
     runs, rows = searched(runs).reset_index(drop=True), list[dict[str, Any]]()
     for dataset, sound in runs[runs["flag"] == ""].groupby("dataset", sort=False):
         for metric in metrics:
@@ -42,7 +42,7 @@ def added_values(runs: pd.DataFrame, metrics: Sequence[str], against: str = "acc
 
 
 def _ranks(runs: pd.DataFrame, groups: NDArray, columns: list[str]) -> NDArray:
-    """Within each group, as quantiles of the normal distribution."""
+    """The ranks within each group, as quantiles of the normal distribution."""
     from scipy.special import ndtri
 
     grouped = pd.DataFrame(runs[columns].to_numpy(float)).groupby(groups)
@@ -52,7 +52,7 @@ def _ranks(runs: pd.DataFrame, groups: NDArray, columns: list[str]) -> NDArray:
 def partial_correlation(
     runs: pd.DataFrame, metric: str, free: list[str], against: str = "accuracy"
 ) -> tuple[Interval, int]:
-    """Of the ranks within each algorithm and target, once the trial and the `free` columns are regressed out.
+    """The correlation of the ranks within each algorithm and target, once trial and `free` are regressed out.
 
     A draw recurs on every target, so the standard error sums over draws. Each term is enlarged by its leverage,
     since a residual is smaller than the error that it stands for. Returns the number of runs too.

@@ -13,7 +13,7 @@ from domainbed_sharp.store.warnings import Place, WarningRecord, listed
 def selection_warnings(
     frame: pd.DataFrame, rules: list[str], selected: Callable[[str], pd.DataFrame]
 ) -> Iterator[WarningRecord]:
-    """Those that depend on which checkpoints are shown."""
+    """The warnings that depend on which checkpoints are shown."""
     flags = frame.columns.intersection(["near_chance", "target_collapsed"])
     for rule in rules if frame[flags].any(axis=None) else ():
         yield from unsound_models(selected(rule))
@@ -28,7 +28,7 @@ def about_checkpoints(kind: str, cause: str, mend: str, rows: pd.DataFrame) -> l
 
 
 def unsound_models(checkpoints: pd.DataFrame) -> list[WarningRecord]:
-    """Apart from those that diverged, which is the better explanation and is given for the whole run."""
+    """Warn of unsound models. One that diverged is left out, since its whole run gets that better explanation."""
     flags = checkpoints.reindex(columns=["near_chance", "target_collapsed", "diverged"], fill_value=False).astype(bool)
     return about_checkpoints(
         "near_chance",
@@ -45,7 +45,7 @@ def unsound_models(checkpoints: pd.DataFrame) -> list[WarningRecord]:
 
 
 def fixed_head_notes(frame: pd.DataFrame, metrics: Iterable[str]) -> list[WarningRecord]:
-    """For an output that has no cells to mark."""
+    """The notes on a head that did not train, for an output that has no cells to mark."""
     names = [metric for metric in metrics if of_fixed_head(frame, metric).any()]
     cause = f"The head of some runs did not train, so their {listed(names)} is no evidence of flatness."
     return [WarningRecord("fixed_head", cause)] if names else []

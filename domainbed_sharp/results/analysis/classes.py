@@ -42,7 +42,7 @@ def by_class(totals: pd.DataFrame) -> pd.DataFrame:
 
 
 def shares_of_difference(totals: pd.DataFrame, label: str, baseline: str) -> pd.Series:
-    """By class, its part of the difference in accuracy. The parts add up to that over the shared trials and targets."""
+    """Each class's part of the difference in accuracy. The parts add up to that over the shared trials and targets."""
     shares = totals.assign(share=totals["right"] / totals["whole"]).set_index([*KEYS, "class"])["share"]
     if not {label, baseline} <= {*totals["algorithm"]}:
         return pd.Series(dtype=float)

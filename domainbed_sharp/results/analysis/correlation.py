@@ -67,7 +67,7 @@ def flag_warnings(runs: pd.DataFrame) -> list[WarningRecord]:
 
 
 def correlations(runs: pd.DataFrame, metrics: Sequence[str], against: str = "accuracy") -> pd.DataFrame:
-    """Of the rows of `one_per_run`."""
+    """The correlations among the rows of `one_per_run`."""
     for metric in {*metrics, against} & {*SELECTED} - {*runs}:
         raise UserError(f"{metric} belongs to a selection rule and not to a run, so it cannot be correlated.")
     taken: dict[tuple, Any] = {}
@@ -83,7 +83,7 @@ def correlations(runs: pd.DataFrame, metrics: Sequence[str], against: str = "acc
 
 
 def with_draws(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """In order, with the `cohort` inside which they may be ranked, and their `draw`.
+    """The runs in order, each with its `draw` and the `cohort` inside which it may be ranked.
 
     One draw of seed and hyper-parameters recurs in every environment, so its runs are not independent.
     """

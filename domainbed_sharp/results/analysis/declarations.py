@@ -16,7 +16,7 @@ _KEPT = ("title", "unit", "better", "split", "version", "settings", "held_out", 
 
 
 def settings_by_row(frame: pd.DataFrame) -> dict[str, dict[str, Any]]:
-    """By label, for one dataset."""
+    """The settings of one dataset's rows, by label."""
     rows = frame[["algorithm", "settings"]].drop_duplicates("algorithm")
     return {label: json.loads(text) for label, text in rows.itertuples(index=False)}
 

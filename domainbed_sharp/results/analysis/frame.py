@@ -59,7 +59,7 @@ class Results:
 
     @cached_property
     def telling_bounds(self) -> list[str]:
-        """Without the papers' literal formulas, and any other bound that is mostly vacuous."""
+        """The bounds without the papers' literal formulas, and without any other that is mostly vacuous."""
         bounds = self.bounds[self.bounds["status"] != "diagnostic"].astype({"value": float})
         return [str(name) for name, value in bounds.groupby("bound", sort=False)["value"].median().items() if value < 1]
 
@@ -131,7 +131,7 @@ class Results:
         return chosen_labels(self.ends, [asked or usual])[0]
 
     def shared_targets(self, rule: str, dataset: str, labels: Collection[str]) -> list[str]:
-        """Those that each of these rows has, of the rows for which the rule chooses anything."""
+        """The targets that all these rows have. A row for which the rule chooses nothing is passed over."""
         chosen = self.selected(rule)
         chosen = chosen.loc[(chosen["dataset"] == dataset) & chosen["algorithm"].isin(labels)]
         having = chosen.groupby("algorithm")["test_env_name"].unique().to_dict()
@@ -157,7 +157,7 @@ class Results:
 
     @property
     def rules(self) -> list[str]:
-        """All but `ood`, where no run has a validation domain."""
+        """The selection rules, without `ood` if no run has a validation domain."""
         return [rule for rule in RULES if rule != "ood" or "ood_accuracy" in self.checkpoints]
 
     def by(self, rule: str) -> str:
@@ -198,7 +198,7 @@ class Results:
         return self._selected[rule]
 
     def warnings_under(self, rules: Iterable[str], more: Iterable[WarningRecord] = ()) -> list[WarningRecord]:
-        """All that an output which shows these selection rules has to give."""
+        """All the warnings of an output that shows these selection rules."""
         return summed([*self.warnings, *selection_warnings(self.checkpoints, list(rules), self.selected), *more])
 
 
@@ -210,11 +210,11 @@ class _Shared(list):
 
 
 def with_warnings(table: pd.DataFrame, found: list[WarningRecord], earlier: pd.DataFrame | None = None) -> pd.DataFrame:
-    """For the Python API: put them in `attrs`, and print those that `earlier` has not given."""
+    """Put the warnings in `attrs` for the Python API, and print those that `earlier` has not given."""
     given = [] if earlier is None else earlier.attrs.get("warnings", [])
     new = [each for each in summed(found) if not any(each.cause in old["cause"] for old in given)]
     show(new)
-    table.attrs = (earlier.attrs if earlier is not None else {}) | {"warnings": _Shared([*given, *map(asdict, new)])}
+    table.attrs = (table if earlier is None else earlier).attrs | {"warnings": _Shared([*given, *map(asdict, new)])}
     return table
 
 
@@ -264,6 +264,7 @@ def read_results(
     values = [(run.path, *bound) for _, run in placed for bound in run.measured.bounds]
     bounds = pd.DataFrame(values, columns=["run", *BoundValue._fields])
     frame = looked_up(selecting_by(checkpoint_frame(rows, for_python or with_hparams), select_by), asked)
+    frame.attrs["names"] = _Shared([*frame["algorithm"].unique(), *frame["family"].unique()])  # for `panel.looks`
     measures: dict[str, set[int]] = {}
     for _, run in placed:
         for name, size in run.measured.samples.items():

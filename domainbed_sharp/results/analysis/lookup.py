@@ -26,7 +26,7 @@ _MEASURED = {*METRICS, *UNDECLARED, *CLASS_SCORES, *CALIBRATED, *CALIBRATED.valu
 
 
 def looked_up(frame: pd.DataFrame, metrics: Iterable[str]) -> pd.DataFrame:
-    """With a column for each metric, under the name that was typed. A rule adds those of SELECTED."""
+    """The frame with a column for each metric, under the name that was typed. A rule adds those of SELECTED."""
     lacking = [each for each in metrics if each not in SELECTED and not _has(frame, each)]
     return frame.assign(**{each: _values(frame, each) for each in lacking}) if lacking else frame
 

@@ -33,18 +33,18 @@ def ends(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def trained(frame: pd.DataFrame) -> pd.DataFrame:
-    """Without the ensembles and soups, which are no draws, and no samples apart from their members."""
+    """The rows without ensembles and soups, which are neither draws nor independent of their members."""
     return frame[frame["members"] == 0] if "members" in frame and frame["members"].any() else frame
 
 
 def searched(frame: pd.DataFrame) -> pd.DataFrame:
-    """Also without the models that were not trained at all."""
+    """The rows of `trained`, without the models that were not trained at all."""
     runs = trained(frame)
     return runs[~runs["untrained"]] if "untrained" in runs and runs["untrained"].any() else runs
 
 
 def eligible(frame: pd.DataFrame) -> pd.DataFrame:
-    """Of an averager only the final average, which is its authors' protocol."""
+    """The checkpoints that compete. Of an averager that is only the final average, as in its authors' protocol."""
     return frame[frame["last"] | ~frame["averaged"]] if "averaged" in frame and frame["averaged"].any() else frame
 
 
@@ -165,12 +165,12 @@ def selecting_by(frame: pd.DataFrame, score: str | None) -> pd.DataFrame:
 
 
 def scores_under(frame: pd.DataFrame, rule: str) -> pd.Series | None:
-    """By row, what the rule compares, unless that is simply the accuracy."""
+    """What the rule compares in each row, or None if that is simply the accuracy."""
     return None if rule == "last" else frame.get(BY, frame.get(OFFICIAL) if rule == "ood" else None)
 
 
 def _with_scores(narrow: pd.DataFrame, frame: pd.DataFrame, rule: str) -> pd.DataFrame:
-    """With each row's score in the place of the accuracies that the rules read. A diverged model has the lowest."""
+    """Put each row's score in the place of the accuracies that the rules read. A diverged model has the lowest."""
     if (names := scores_under(frame, rule)) is None:
         return narrow
     for score in {*names.unique()} - {"accuracy"}:
@@ -204,7 +204,7 @@ def select(frame: pd.DataFrame, rule: str = "iid", *, select_by: str | None = No
 
 
 def _draws(frame: pd.DataFrame, rule: str) -> pd.Series:
-    """By row, among how many draws the source out-splits chose: under the rule, or when the search was cut."""
+    """For each row, the number of draws among which the source out-splits chose, under the rule or at the cut."""
     groups = single(frame).groupby(GROUP)
     by_source = rule in ("iid", "flat") or (groups["cut"].transform("any") & (rule != "last"))
     return groups["hparams_seed"].transform("nunique").pipe(lambda draws: 1 + (draws - 1) * by_source)

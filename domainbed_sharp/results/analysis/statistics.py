@@ -63,11 +63,8 @@ def kendall(x: NDArray, y: NDArray, counts: NDArray, units: NDArray | None = Non
     used, units = np.unique(units, return_inverse=True)
     ranks = [np.unique(values, return_inverse=True)[1] for values in (x, y)]
     exact = len(used) <= EXACT_UNITS
-    if exact and len(x) <= FEW_POINTS:  # single precision then holds every sum exactly
-        a, b = (np.sign(rank[:, None] - rank).astype(np.float32) for rank in ranks)
-        drawn = counts[:, used[units]].astype(np.float32, copy=False)
-        sums = [np.einsum("ij,ij->i", drawn @ pairs, drawn).astype(float) for pairs in (a * b, a * a, b * b)]
-        return _quotient(sums[0], np.sqrt(sums[1] * sums[2]))
+    if exact and len(x) <= FEW_POINTS:
+        return _from_all_pairs(ranks, counts[:, used[units]])
     weights = np.eye(len(used))[units] if exact else np.ones((len(x), 1))
     sums, drawn = [], counts[:, used].astype(float) if exact else counts
     for by_point in (_concordance(ranks[0], ranks[1], weights), *(_untied(rank, weights) for rank in ranks)):
@@ -80,6 +77,14 @@ def kendall(x: NDArray, y: NDArray, counts: NDArray, units: NDArray | None = Non
             linear = (counts @ slopes).astype(float)
             sums.append(by_unit.sum() + 2 * (linear - linear[0]))
     return _quotient(sums[0], np.sqrt((sums[1] * sums[2]).clip(0)))
+
+
+def _from_all_pairs(ranks: list[NDArray], counts: NDArray) -> NDArray:
+    """Kendall's τ-b of a few points, for which single precision holds every sum exactly."""
+    a, b = (np.sign(rank[:, None] - rank).astype(np.float32) for rank in ranks)
+    drawn = counts.astype(np.float32, copy=False)
+    sums = [np.einsum("ij,ij->i", drawn @ pairs, drawn).astype(float) for pairs in (a * b, a * a, b * b)]
+    return _quotient(sums[0], np.sqrt(sums[1] * sums[2]))
 
 
 def _totals(groups: NDArray, weights: NDArray) -> NDArray:
@@ -129,7 +134,7 @@ def mean_of_defined(rows: list[NDArray]) -> NDArray:
 
 
 def bootstrap_interval(values: NDArray) -> Interval:
-    """From a statistic of each row of `resamples`: its value, and the percentile interval."""
+    """The value and the percentile interval, from a statistic of each row of `resamples`."""
     drawn = values[1:][np.isfinite(values[1:])]
     if len(drawn) < N_RESAMPLES / 2 or np.ptp(drawn) == 0:
         return Interval(values[0])

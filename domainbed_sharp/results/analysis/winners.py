@@ -13,7 +13,7 @@ PREFIX = "hparam_"
 
 
 def varied_hparams(frame: pd.DataFrame, by: str) -> list[str]:
-    """Those that differ among the runs of one `by`."""
+    """The hyper-parameters that differ among the runs of one `by`."""
     runs = trained(ends(frame))
     counts = runs.groupby(["dataset", by])[[name for name in runs if name.startswith(PREFIX)]].nunique().max()
     return [name.removeprefix(PREFIX) for name, count in counts.items() if count > 1]

@@ -17,7 +17,7 @@ from domainbed_sharp.results.analysis.frame import Results
 from domainbed_sharp.results.analysis.selection import select, single
 from domainbed_sharp.results.analysis.winners import varied_hparams
 from domainbed_sharp.results.figures import mistakes, plots
-from domainbed_sharp.results.figures.panel import shown_runs, with_shared_looks
+from domainbed_sharp.results.figures.panel import shown_runs
 from domainbed_sharp.results.figures.plotting import COLUMN, legend, literal, panels, styled
 from domainbed_sharp.results.grouping.labels import chosen_labels
 from domainbed_sharp.results.reading.metrics import MAIN_BOUND, SHARPNESS
@@ -72,7 +72,7 @@ def remarks_on(kind: str, results: Results, options: Options) -> tuple[list[Warn
 
 
 def _chosen(kind: str, results: Results, options: Options) -> pd.DataFrame:
-    frame = with_shared_looks(results.checkpoints)
+    frame = results.checkpoints
     if options.dataset or (len(results.environments) > 1 and kind != "scatter"):
         frame = frame[frame["dataset"] == results.dataset(options.dataset)]
     if not options.test_envs:

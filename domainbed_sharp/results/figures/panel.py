@@ -42,15 +42,8 @@ def shown_runs(frame: pd.DataFrame, step: str, selection: str | None) -> tuple[p
 
 
 def looks(frame: pd.DataFrame) -> dict[str, Look]:
-    """Of the rows and the families at once, so that a name has one look whichever of them a figure shows."""
-    return plotting.looks([*frame.attrs.get("drawn_with", ()), *frame["algorithm"].unique(), *frame["family"].unique()])
-
-
-def with_shared_looks(frame: pd.DataFrame) -> pd.DataFrame:
-    """So that a name keeps its look in a part of the frame that lacks other names, as a dataset's may."""
-    frame = frame.copy(deep=False)
-    frame.attrs = frame.attrs | {"drawn_with": tuple(looks(frame))}
-    return frame
+    """A name has one look among the rows and the families, also in a part of the sweep that lacks other names."""
+    return plotting.looks([*frame.attrs.get("names", ()), *frame["algorithm"].unique(), *frame["family"].unique()])
 
 
 def series(
@@ -103,7 +96,7 @@ def label_axis(axis: Any, metric: str, quantity: Quantity, values: pd.Series) ->
 
 
 def finished(ax: Axes, handles: dict[str, Any], metric: str) -> Axes:
-    """With a legend beside the axes, where it hides nothing."""
+    """Add a legend beside the axes, where it hides nothing."""
     if not handles:
         raise UserError(f"None of these runs has {metric} at the steps that the figure shows.")
     labels = plotting.legend_labels(handles)

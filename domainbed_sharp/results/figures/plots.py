@@ -126,7 +126,7 @@ def _without_unsound(ax: Axes, points: pd.DataFrame, look: panel.Look) -> pd.Dat
 
 
 def _ring(ax: Axes) -> dict[str, Any]:
-    """For the legend, if there are any."""
+    """Add the ring of a model near chance to the legend, if there is such a model."""
     drawn = any(line.get_markerfacecolor() == _RING["markerfacecolor"] for line in ax.lines)
     return {"near chance": ax.plot([], [], color=GREY, **_RING)[0]} if drawn else {}
 

@@ -89,7 +89,7 @@ def panels(
 
 
 def legend(figure: Figure, handles: dict[str, Any] | None = None) -> None:
-    """Above the panels. Without `handles` it takes the place of their own legends."""
+    """Put a legend above the panels. Without `handles` it takes the place of their own legends."""
     named = dict(zip(legend_labels(handles), handles.values(), strict=True)) if handles else {}
     for ax in figure.axes if handles is None else ():
         if own := ax.get_legend():

@@ -63,7 +63,7 @@ def _target(run: RunData) -> str:
 
 
 def _is(member: Member, run: RunData, made: RunData) -> bool:
-    """By contents. A member whose weights were deleted afterwards, to save space, is still the same."""
+    """Compare by contents. A member whose weights were deleted afterwards, to save space, is still the same."""
     files = ("", "model.pkl", "model_best.pkl", "model_best_dbsharp.pkl", f"model_step{member.step}.pkl")
     file = next((file for file in files if _stamp(run, file, member.step) == member.stamp), None)
     if file is None or member.target not in (None, _target(run)):
@@ -76,7 +76,7 @@ def _is(member: Member, run: RunData, made: RunData) -> bool:
 
 
 def members_among(made: RunData, runs: list[RunData]) -> dict[str, RunData]:
-    """By the name that it had, each member that is among `runs`, whatever its folder is called now."""
+    """Each member that is among `runs`, under the name that it had, whatever its folder is called now."""
     found, left = {}, list(runs)
     for member in made.description.combined.members if made.description.combined else ():
         left.sort(key=lambda run: basename(run.path) != member.run)

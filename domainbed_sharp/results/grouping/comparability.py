@@ -78,7 +78,7 @@ def unequal_draws(dataset: str, draws: Mapping[str, int]) -> Iterator[WarningRec
 
 
 def agree(these: Facts, those: Facts) -> bool:
-    """That two sides have no `differences`, found quickly."""
+    """A quick check that two sides have no `differences`."""
     return all(those.get(key, value) == value for key, value in these.items())
 
 

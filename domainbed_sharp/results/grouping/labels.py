@@ -71,7 +71,7 @@ def dataset_labels(runs: list[RunData]) -> list[tuple[str, tuple[str, ...]]]:
 
 
 def labelled(rows: list[TableRow]) -> list[LabelledRow]:
-    """In the order of the tables."""
+    """The rows with their labels, in the order of the tables."""
     modes = [name for name in MODES if len({row.facts[name,] for row in rows}) > 1]
     found = []
     for dataset in sorted({row.dataset for row in rows}, key=dataset_rank):
@@ -111,7 +111,7 @@ def _worth_comparing(rows: list[TableRow], named: list[str]) -> list[str]:
 
 
 def _value(row: TableRow, name: str) -> str | None:
-    """In the row's facts. For a hyper-parameter that is searched, it is the default."""
+    """The value in the row's facts. For a hyper-parameter that is searched, it is the default."""
     given = (text(run.checkpoint_freq) for run in row.runs if run.checkpoint_freq)
     typed = next(given, None) if name == "checkpoint_freq" else None
     return row.facts.get((name,), row.facts.get((name, "default"), typed))

@@ -97,7 +97,10 @@ def _join(gathered: list[_Gathering], runs: list[RunData], facts: Facts) -> None
 
 
 def _one_run_a_position(row: TableRow, warnings: list[WarningRecord]) -> list[TableRow]:
-    """Of copies the best measured stays. A run that differs from another only in --seed gets a row of its own."""
+    """Of several copies, the best measured stays.
+
+    A run that differs from another only in --seed gets a row of its own.
+    """
     by_position: dict[tuple, dict[str, RunData]] = defaultdict(dict)
     for run in sorted(row.runs, key=_content):
         first = by_position[run.slot.position].setdefault(text(run.seed), run)

@@ -130,7 +130,7 @@ def _other_data(one: LabelledRow, other: LabelledRow) -> WarningRecord:
 
 
 def _quantities(rows: list[LabelledRow]) -> Iterator[WarningRecord]:
-    """They concern no cell as a whole, since its accuracy is sound."""
+    """These warnings concern no cell as a whole, since its accuracy is sound."""
     runs = {id(run.measured.quantities): run.measured for each in rows for run in each.row.runs}.values()
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name in dict.fromkeys(name for measured in runs for name in measured.quantities):

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Totals(msgspec.Struct):
-    """By class, and by bin of confidence."""
+    """The counts by class, and by bin of confidence."""
 
     n: list[Index]
     right: list[Index]

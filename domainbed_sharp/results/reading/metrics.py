@@ -90,7 +90,7 @@ class Address(NamedTuple):
 
 
 def on_environment(name: str, env: int) -> str:
-    """Its column in a frame. No domain's name serves there, since each dataset has its own."""
+    """The frame's column for an environment. It cannot go by the domain's name, since each dataset has its own."""
     return f"{name}@#{env}"
 
 

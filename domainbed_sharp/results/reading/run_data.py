@@ -44,7 +44,7 @@ class Slot(msgspec.Struct, frozen=True):
 
     @property
     def position(self) -> tuple[int, int, tuple[int, ...]]:
-        """Within a row."""
+        """The run's position within its row."""
         return self.trial_seed, self.hparams_seed, self.test_envs
 
 
@@ -68,7 +68,7 @@ class Wanted:
 
 
 class Roles(NamedTuple):
-    """Of a run's environments."""
+    """The roles of a run's environments."""
 
     n_envs: int
     targets: list[int]

@@ -15,7 +15,7 @@ from domainbed_sharp.store.warnings import WarningRecord
 
 
 def diverged_steps(records: list[Row], held_out: NDArray) -> NDArray:
-    """Of a run whose outputs were not measured: by a loss of NaN, and accuracies that stand still."""
+    """Find them without the hook's measures, by a loss of NaN and accuracies that stand still."""
     lost = np.array([isinstance(loss := row.get("loss"), float) and not math.isfinite(loss) for row in records])
     lost &= (held_out == held_out[-1]).all(1)
     return lost & (lost[-2:].sum() == 2)

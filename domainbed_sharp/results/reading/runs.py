@@ -103,7 +103,7 @@ def failure(folder: RunFolder, description: Description) -> str | None:
 
 
 def _printed_args(folder: RunFolder) -> Row | None:
-    """Those that plain DomainBed printed to out.txt, which is all that is left of a run that failed at once."""
+    """The arguments that plain DomainBed printed to out.txt, which is all that is left of a run that failed at once."""
     if not (folder.path / "out.txt").is_file():
         return None
     with open_text(folder.path / "out.txt") as file:

@@ -37,7 +37,7 @@ class _SplitRow(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
 @cache
 def _decoder(columns: tuple[str, ...]) -> msgspec.json.Decoder:
-    """For rows with these further numbers, in the fields c0, c1 and so on."""
+    """A decoder for rows with these further numbers, which it puts in the fields c0, c1 and so on."""
     fields: list[Any] = [(f"c{i}", float | None, msgspec.field(default=_ABSENT, name=c)) for i, c in enumerate(columns)]
     return msgspec.json.Decoder(msgspec.defstruct("Row", fields, bases=(_SplitRow,)))
 
@@ -89,7 +89,7 @@ class SharpnessTable:
                 self.diverged[step] += migrate.diverged(row.diverged, row.reason)
 
     def pooled(self) -> NDArray:
-        """By split and step, the mean over the sources. It is weighted by size, except for a score, as for accuracy."""
+        """The mean over the sources, by split and step. It is weighted by size, except for a score, as for accuracy."""
         weights = self.sizes[:, :, self._sources, None]
         weights = np.where([name in CLASS_SCORES for name in self.names], 1.0, weights)
         with np.errstate(all="ignore"):
@@ -102,7 +102,10 @@ class SharpnessTable:
 
 
 def _of_steps(path: Path, steps: list[int], decoder: msgspec.json.Decoder) -> list[Any] | None:
-    """By bisection. None unless the file is as we write it: in the order of the steps, with which each line begins."""
+    """Find the steps' lines by bisection.
+
+    That needs the file as we write it, ordered by the step that begins each line.
+    """
     with (
         suppress(msgspec.DecodeError, ValueError, OSError),
         path.open("rb") as file,

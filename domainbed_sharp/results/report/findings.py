@@ -40,7 +40,7 @@ _UNMEASURED = "These runs have none at the selected steps. Try `--selection last
 
 
 class Answers:
-    """On one dataset. Their figures are the averages of its table, over the targets that every row has."""
+    """The answers for one dataset. Their figures are its table's averages over the targets that every row has."""
 
     def __init__(self, summary: Summary, dataset: str, baseline: str, pairs: pd.DataFrame | None) -> None:
         self._summary, self._results, self._dataset, self._baseline = summary, summary.results, dataset, baseline
@@ -57,7 +57,7 @@ class Answers:
         return self._summary.over_targets(self._dataset, label, metric, self._targets)
 
     def _ranked(self, metric: str, sound: bool = False) -> dict[str, float]:
-        """The best first."""
+        """The rows' means, with the best first."""
         cells = {label: self._cell(label, metric) for label in self._labels if metric in self._summary.metrics}
         means = {
             k: c.mean for k, c in cells.items() if c.mean is not None and not (sound and (c.unsound or c.fixed_head))
@@ -100,7 +100,7 @@ class Answers:
         return " ".join([*sentences, *(() if self._pairs is None else flatter_sentences(self._pairs))])
 
     def bound(self) -> str:
-        """That of the most accurate row that has one."""
+        """The bound of the most accurate row that has one."""
         name = self._results.bound or MAIN_BOUND
         limits = self._ranked(name)
         if (label := next((label for label in self._accuracy if limits.get(label, 1) < 1), None)) is None:

@@ -43,7 +43,7 @@ CAPTIONS = {
 
 
 class Report:
-    """Without a `baseline` it is ERM, and the comparison is left out where there is nothing to compare."""
+    """The report's page. The `baseline` is ERM by default, and without anything to compare that part is left out."""
 
     def __init__(self, results: Results, baseline: str | None, selection: str) -> None:
         self._results, self._selection, self._asked = results, selection, baseline or "ERM"
@@ -135,10 +135,11 @@ def _figures(results: Results, usual: Options) -> Iterator[tuple[str, str, Figur
 
 
 def _at_every_step(results: Results, chosen: pd.DataFrame) -> Results:
-    """With only the chosen runs, which are read again and keep their labels."""
+    """The results of the chosen runs alone, which are read again at every step and keep their labels."""
     whole = read_results(chosen["run"].unique(), include_unfinished=True).checkpoints
     names = ["dataset", "algorithm", "family", "environments", "source_env"]
     frame = whole.drop(columns=names).merge(chosen[["run", "test_env", *names]])
+    frame.attrs = results.checkpoints.attrs
     return replace(results, checkpoints=frame, _selected={})
 
 

@@ -19,7 +19,7 @@ _WHOSE = {
 
 
 def meanings(results: Results, metrics: Collection[str], for_paper: bool = False) -> list[str]:
-    """Of all but the accuracy, by the titles of their columns. Each thing is said once."""
+    """What each metric but the accuracy means, by the title of its column. Each thing is said once."""
     titles, defined = results.titles([name for name in metrics if name != "accuracy"]), dict[Address, str]()
     whose: dict[tuple[str, str], list[str]] = defaultdict(list)
     settings: dict[tuple[str, str], list[str]] = defaultdict(list)

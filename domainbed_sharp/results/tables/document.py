@@ -136,7 +136,7 @@ class Document:
         return [f"Warning w{number}: {warning}" for number, warning in enumerate(self.warnings, start=1)]
 
     def footnote(self, text: str) -> str:
-        """Its letter, which is the next one for a new text."""
+        """The footnote's letter, which is the next one for a new text."""
         repeats, place = divmod(len(self.footnotes), len(ascii_lowercase))
         text = text.replace("`", "") if self.for_paper else text
         return self.footnotes.setdefault(text, ascii_lowercase[place] * (1 + repeats))
@@ -152,7 +152,7 @@ class Document:
         return [f"w{number}" for number, each in enumerate(self.warnings, start=1) if each.concerns(*place)]
 
     def kinds(self, dataset: str | None, algorithms: Iterable[str | None], test_env: str | None = None) -> str:
-        """For the column `warnings` of a CSV, which also has those that could not be placed."""
+        """The kinds for the column `warnings` of a CSV, among them those of warnings that could not be placed."""
         places = [(dataset, algorithm, test_env) for algorithm in algorithms]
         found = (w.kind for w in self.warnings if not w.cells or any(w.concerns(*place) for place in places))
         return " ".join(dict.fromkeys(found))

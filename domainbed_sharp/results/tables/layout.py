@@ -94,7 +94,7 @@ class Grid:
         return cell
 
     def table(self, title: str, document: Document) -> Table:
-        """Its footnotes go into the document."""
+        """Lay out the table, and put its footnotes into the document."""
         sections: dict[int | None, Section] = {}
         usual = self.counts.most_common(1)[0][0] if self.counts else 0
         for index, (summary, label) in enumerate(self._rows):
@@ -120,11 +120,11 @@ class Grid:
 
     @property
     def trials(self) -> list[int | None]:
-        """Of each line."""
+        """The number of trials of each line."""
         return [summary.trial for summary, _ in self._rows]
 
     def _embolden(self, lines: list[Line], trial: int | None, document: Document) -> None:
-        """By the values as they are shown, so that rounding picks no winner among equals."""
+        """Compare the values as they are shown, so that rounding picks no winner among equals."""
         outdated = [each for each in document.warnings if each.kind == "outdated"]
         rivals = [index for index, own in enumerate(self.trials) if own == trial]
         for place, (column, cells) in enumerate(zip(self.columns, self._cells, strict=True)):

@@ -33,7 +33,7 @@ class Request:
 
 
 def paper_table(results: Results, request: Request) -> tuple[Document, list[Row], str]:
-    """With its records for a CSV, and its label for LaTeX."""
+    """The table, with its records for a CSV and its label for LaTeX."""
     several = not (request.columns or request.dataset) and len(results.environments) > 1
     dataset = None if request.columns == "datasets" or several else results.dataset(request.dataset)
     rule, layout = request.selection, _layout(results, request, dataset)

@@ -14,7 +14,7 @@ _PICTURES = {"PACS": 9991, "VLCS": 10729, "OfficeHome": 15588, "TerraIncognita":
 
 
 def mark_differences(document: Document, results: Results, rule: str, layout: Layout) -> list[str]:
-    """Those that `compare` finds, with sentences for the caption. It tests a dataset's mean, which gets the mark."""
+    """Mark the differences that `compare` finds in a dataset's mean, and give the caption's sentences on them."""
     (table,), baseline = document.tables, layout.names.get(layout.baseline, layout.baseline)
     places = [(column.heading.metric, column.dataset) for column in table.columns if column.heading]
     pairs, found = comparisons(results.checkpoints, layout.baseline, rule, list(dict.fromkeys(m for m, _ in places)))
@@ -72,7 +72,7 @@ def _value(row: Published, column: Column, results: Results, datasets: list[str]
 
 
 def _departures(rows: list[LabelledRow], rule: str) -> list[str]:
-    """From the protocol of DomainBed's paper."""
+    """How these runs depart from the protocol of DomainBed's paper."""
     found = [f"{rule} selection"] if rule != "iid" else []
     for run in (each.row.runs[0] for each in rows):
         network, hparams = run.description.network.name or run.typed.get("backbone"), run.hparams

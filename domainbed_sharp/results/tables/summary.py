@@ -125,7 +125,7 @@ class Summary:
         return _average(cells, "target") if cells else Cell(note="The rows share no target.")
 
     def over_datasets(self, label: str, metric: str, targets: dict[str, list[str]], baseline: str) -> Cell:
-        """Of a metric that `is_relative`, the geometric mean of its ratios to the baseline's."""
+        """For a metric that `is_relative`, this is the geometric mean of its ratios to the baseline's."""
         cells = [self.over_targets(dataset, label, metric, own) for dataset, own in targets.items()]
         if not self.results.is_relative(metric):
             return _average(cells, "dataset")
@@ -168,7 +168,7 @@ def _unlike(measured: list[Facts]) -> Cell | None:
 
 
 def _average(cells: list[Cell], of: str, mean: Any = fmean) -> Cell:
-    """It has a ± only where the cells share their trials, each of which is averaged first."""
+    """An average has a ± only where the cells share their trials, each of which is averaged first."""
     means = [cell.mean for cell in cells if cell.mean is not None]
     if len(means) < len(cells):
         return Cell(note=f"An average needs every {of}." if means else cells[0].note)

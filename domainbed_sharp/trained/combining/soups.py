@@ -19,7 +19,10 @@ from domainbed_sharp.state.weights import predicting_tensors, read_model_file, u
 
 
 class Soup:
-    """Within `run.algorithm`, which holds the first member. What plays no part in predictions stays that member's."""
+    """A soup in `run.algorithm`, which holds the first member.
+
+    What plays no part in predictions stays that member's.
+    """
 
     def __init__(self, run: Run, catalogue: Catalogue, bn_batches: int) -> None:
         self._run, self._catalogue, self._bn_batches, self._model = run, catalogue, bn_batches, run.algorithm

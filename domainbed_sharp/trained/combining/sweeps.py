@@ -29,7 +29,7 @@ MOST_BATCHES = 500  # for a soup's BatchNorm
 
 
 def combine(root: Path, methods: list[str], algorithms: list[str] | None, options: Options) -> int:
-    """The exit status. What the records show to be wrong is refused before anything is written."""
+    """Returns the exit status. What the records show to be wrong is refused before anything is written."""
     results = read_results(root)
     every = list(groups_of(results.rows, algorithms))
     groups = [group for group in every if len(group.runs) > 1]

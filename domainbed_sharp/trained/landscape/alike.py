@@ -43,7 +43,7 @@ def _with_data(run: TrainedRun) -> Description:
 
 
 def run_names(runs: list[TrainedRun]) -> list[str]:
-    """Their algorithms, with what tells those apart that have the same one."""
+    """The runs' algorithms, with what tells apart the runs that have the same one."""
     names = []
     for run in runs:
         peers = [each for each in runs if each.name == run.name]

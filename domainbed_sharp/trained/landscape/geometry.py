@@ -39,7 +39,7 @@ def mixed(corners: Sequence[Weights], shares: Sequence[float], variances: Sequen
 
 
 def plane_places(corners: Sequence[Weights], learnt: Sequence[bool]) -> list[tuple[float, float]]:
-    """By Gram-Schmidt over the parameters: the first at the origin, and the second on the x axis."""
+    """Place three runs by Gram-Schmidt over the parameters: the first at the origin, the second on the x axis."""
     u, v = (
         torch.cat(
             [(b - a).flatten().cpu() for a, b, counts in zip(corners[0], other, learnt, strict=True) if counts]

@@ -183,7 +183,7 @@ def slack_sentence(sample: SampleRecord, verdict: Verdict | None, estimate: floa
 
 
 def _same_confidences(table: Path, found: Predictions) -> bool:
-    """To within a hundredth of their range. Confidences that are all alike show nothing."""
+    """Whether they agree within a hundredth of their range. Confidences that are all alike show nothing."""
     if not table.exists():
         return False
     with open_text(table) as file:

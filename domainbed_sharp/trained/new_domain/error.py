@@ -17,7 +17,10 @@ TRAINING_EXAMPLES = 6000  # of the sources together; their out-splits are evalua
 
 
 def error_rows(trained: TrainedRun, readout: Readout, delta: float, why_none: str | None) -> list[Row]:
-    """As in bounds.jsonl, with null for `env` and `observed`. The sources are not augmented, as the folder is not."""
+    """Rows like those of bounds.jsonl, with null for `env` and `observed`.
+
+    Like the folder, the sources are not augmented.
+    """
     label_free = tuple(name for name, definition in BOUNDS.items() if definition.kind.reads != "target_labels")
     if why_none or trained.missing_data:
         reason = why_none or f"It needs the source data. {trained.missing_data}"

@@ -75,7 +75,7 @@ def _zero_shot(spec: str, classes: list[str]) -> Callable[[Sequence[Any]], Tenso
 
 @dataclass(frozen=True)
 class OnSources:
-    """For examples of the model's source out-splits."""
+    """How the model and the judge did on examples of the model's source out-splits."""
 
     model_wrong: NDArray
     judge_wrong: NDArray
@@ -103,7 +103,7 @@ class Verdict:
 
     @property
     def rates(self) -> tuple[float, float] | None:
-        """Of the model's errors where the judge agrees and where it does not, as the sources suggest them."""
+        """The model's rates of error where the judge agrees and where it does not, as the sources suggest them."""
         if self.sources is None or self.doubt:
             return None
         parts = (self.sources.model_wrong[self.sources.disagree == kind] for kind in (False, True))

@@ -37,7 +37,7 @@ class Listing:
         return [os.path.join(self.root, name) for name in self.names]
 
     def fingerprints(self, paths: Collection[str]) -> Fingerprints:
-        """Of each picture that one of a sheet's `paths` names, as far as it is there."""
+        """The fingerprint of each picture that one of a sheet's `paths` names, as far as it is there."""
         named = {shown: self.root / name for name in self.names if (shown := shown_path(name)) in paths}
         return {shown: digest([path.read_bytes()])[:16] for shown, path in named.items() if os.access(path, os.R_OK)}
 

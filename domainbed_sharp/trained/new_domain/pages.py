@@ -12,7 +12,7 @@ from domainbed_sharp.errors import UserError
 
 
 def thumbnail(path: Path, side: int) -> str:
-    """As a data URL, which is empty for a picture that only the run's own reader can read."""
+    """The picture as a data URL, which is empty if only the run's own reader can read it."""
     try:
         picture, content = read_picture(path), io.BytesIO()
     except UserError:
@@ -23,7 +23,7 @@ def thumbnail(path: Path, side: int) -> str:
 
 
 def rendered(name: str, /, **values: object) -> bytes:
-    """From the template of that name."""
+    """The page from the template of that name."""
     template = package_files(__package__).joinpath(name).read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(template)
     return page.render(values).encode(errors="backslashreplace")

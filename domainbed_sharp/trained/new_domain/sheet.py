@@ -96,7 +96,7 @@ def _mistakes(path: Path, sample: SampleRecord, labels: Labels) -> Iterator[str]
 
 
 def _other_columns(rows: list[Cells], classes: _Names, label_column: int) -> Iterator[str]:
-    """They are not read unasked, since they may be the model's own answers."""
+    """Other columns are not read unasked, since they may hold the model's own answers."""
     columns = Counter(column for row in rows for column, cell in row.items() if classes.find(cell))
     for column, count in columns.most_common(1):
         if 2 * count > len(rows):
