@@ -75,7 +75,11 @@ def robust_sharpness(
     max_loss: float | None = None,
     delta: float = 0.05,
 ) -> Bound:
-    """`robust` with ε = (r²/2)((n′ + 1)κ + 4Lr/3), in the feature space of the head (weight, bias)."""
+    """`robust` with ε = (r²/2)((n′ + 1)κ + 4Lr/3), in the feature space of the head (weight, bias).
+
+    r is the `cell_radius`, n′ the `curvature_concentration`, and L = D³/(6√3) for the largest distance D
+    between two rows. The terms also hold the theorem's probability, and Corollary 3.5's ε = (7/6)r²(n′κ + ½).
+    """
     rows, offsets = head_arrays(weight, bias)
     features = matrix(source_features, "source_features", rows.shape[1])
     labels = indices(source_labels, "source_labels", len(features), len(rows))
