@@ -7,7 +7,6 @@ It reads the CSVs in table/, which export_runs.py writes, and answers what quest
 
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -18,26 +17,14 @@ from domainbed_sharp.bounds.registered import BOUNDS
 from domainbed_sharp.results import plots
 from domainbed_sharp.results.figures import plotting
 
-# Each dataset's file, and its number of targets.
-FILES = {"RotatedMNIST": ("RotatedMNIST", 6), "ColoredMNIST": ("ColoredMNIST", 3)}
-FILES |= {"PACS": ("PACS", 4), "Office-31": ("Office31", 3)}
+FILES = {"RotatedMNIST": "RotatedMNIST", "ColoredMNIST": "ColoredMNIST", "PACS": "PACS", "Office-31": "Office31"}
 ORDER = ["ERM", "IRM", "GroupDRO", "CORAL", "DANN", "Mixup", "RSC", "SAM", "SAGM", "DISAM", "FAM", "SWAD"]
 TERMS = dict(zip(["Source loss", "Shift", "Robustness"], questions.TERMS, strict=True))
 
 
-def exported():
-    """A dataset that lacks some targets is named with those that it has."""
-    for name, (file, count) in FILES.items():
-        if Path(__file__).with_name("table").joinpath(f"{file}.csv").exists():
-            targets = (runs := read(f"table/{file}"))["test_env_name"].astype(str).unique()
-            title = name if len(targets) == count else f"{name} ({', '.join(targets).replace('-', '−')})"
-            yield title, runs.assign(dataset=title)
-
-
 def selected(runs):
     """With the values of the checkpoints that `iid` chooses, under their plain names."""
-    runs = runs.assign(**{name.removeprefix("iid_"): runs[name] for name in runs if name.startswith("iid_")})
-    return runs.assign(below_head=runs["adaptive_trace"] * (1 - runs["head_share"]))
+    return runs.assign(**{name.removeprefix("iid_"): runs[name] for name in runs if name.startswith("iid_")})
 
 
 def ratio(mean, low, high):
@@ -93,10 +80,9 @@ def ladder():
         main = RUNS[(RUNS["dataset"] == name) & RUNS["test_env"].isin(own["test_env"])]
         own = pd.concat([own, main[main["algorithm"].isin(["ERM", "SAM"])]], ignore_index=True)
         radii = own.dropna(subset="hparam_sam_rho").groupby("hparam_sam_rho")["algorithm"].first()
-        for measure in ("adaptive_trace", "below_head", "fisher_trace", "relative_flatness"):
-            title = "`adaptive_trace` without the head" if measure == "below_head" else f"`{measure}`"
+        for measure in ("adaptive_trace", "fisher_trace", "relative_flatness"):
             cells = [ratio(*questions.sharpness_ratio(own, label, measure)) for label in radii]
-            rows.append([f"{name}, {own['test_env_name'].iloc[0]}", title, *cells])
+            rows.append([f"{name}, {own['test_env_name'].iloc[0]}", f"`{measure}`", *cells])
     table(["Target", "Measure", *(f"ρ = {radius:g}" for radius in radii.index)], rows)
 
 
@@ -119,7 +105,8 @@ def predictions(against, measures):
 
 
 def terms():
-    rows = [[name, *(interval(*questions.term(own, t), 1) for t in TERMS.values())] for name, own in DATASETS.items()]
+    parts = DATASETS | {"ColoredMNIST's reversed domain": DATASETS["ColoredMNIST"].query("test_env == 2")}
+    rows = [[name, *(interval(*questions.term(own, t), 1) for t in TERMS.values())] for name, own in parts.items()]
     table(["ERM on", *TERMS], rows)
     statistics = [partial(questions.change, name=each) for each in TERMS.values()]
     rows = [
@@ -148,7 +135,7 @@ def figure(path):
     whole.savefig(path, dpi=170)
 
 
-LAST = dict(exported())
+LAST = {name: read(f"table/{file}").assign(dataset=name) for name, file in FILES.items()}
 DATASETS = {name: selected(own) for name, own in LAST.items()}
 RUNS = pd.concat(DATASETS.values(), ignore_index=True)
 RUNS.attrs["names"] = ORDER  # so that each algorithm has one look in all the panels
@@ -166,7 +153,6 @@ for name, own in DATASETS.items():
     swad, near = own.query("algorithm == 'SWAD'").reindex(columns=["no_valley"]), own[own["near_chance"]]
     print(f"{name}, SWAD without a valley:", f"{swad.count().sum()} of {len(swad)}")
     print(f"{name}, the head's share in ERM:", f"{own.loc[own['algorithm'] == 'ERM', 'head_share'].mean():.0%}")
-    print(f"{name}, SAM without the head:", ratio(*questions.sharpness_ratio(own, "SAM", "below_head")))
     print(f"{name}, selected at the first step:", f"{(own['step'] == 0).sum()} of {len(own)}")
     print(f"{name}, near chance:", near.groupby("algorithm").size().to_dict())
 figure(sys.argv[1])

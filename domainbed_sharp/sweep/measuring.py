@@ -1,7 +1,9 @@
 """`dbsharp measure`: adding our files to runs that are already trained."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +16,7 @@ from domainbed_sharp.host import get_catalogue
 from domainbed_sharp.host.checks import settings_problems
 from domainbed_sharp.job.settings import HookSettings
 from domainbed_sharp.results.reading.runs import warnings_of
+from domainbed_sharp.store.description import Description
 from domainbed_sharp.store.files import Row
 from domainbed_sharp.store.folder import RunFolder, find_runs
 from domainbed_sharp.store.warnings import show, summed
@@ -39,19 +42,27 @@ class Request:
     def replaced(self, stored: Stored) -> set[str]:
         return stored.named(self.changes) if self.overwrite and (self.changes or not self.test_sets) else set()
 
-    def problems(self, stored: Stored) -> Iterator[str]:
+    def sets_for(self, description: Description, sweep: list[Description]) -> list[FurtherSet]:
+        """The test sets, without those whose classes only another dataset of the sweep has."""
+        return [
+            each
+            for each in self.test_sets
+            if not (each.lacking(description) and any(one.classes and not each.lacking(one) for one in sweep))
+        ]
+
+    def problems(self, stored: Stored, sets: list[FurtherSet]) -> Iterator[str]:
         for name, used in () if self.overwrite else stored.conflicts(self.changes).items():
             yield f"Runs already hold {name} with {used}. Add --overwrite to replace those values."
-        for each in self.test_sets:
+        for each in sets:
             yield from each.problems(stored.description, self.overwrite)
 
-    def work(self, run: RunFolder, stored: Stored) -> Callable[[], None] | None:
+    def work(self, run: RunFolder, stored: Stored, sets: list[FurtherSet]) -> Callable[[], None] | None:
         """The work that is left, or None where the run holds all that is asked for."""
         settings, replaced = stored.settings(self.changes), self.replaced(stored)
         parts = [partial(remeasure, run, settings, self.data_dir, self.clean, replaced, self.trusted)]
         parts = parts if replaced or stored.lacks(settings) else []
         afresh = self.overwrite or stored.is_of_other_weights
-        if sets := [each for each in self.test_sets if afresh or not each.is_in(run, stored.description, settings)]:
+        if sets := [each for each in sets if afresh or not each.is_in(run, stored.description, settings)]:
             parts.append(partial(score, run, sets, self.data_dir, self.overwrite, self.trusted))
         return partial(_holding, run, parts) if parts else None
 
@@ -67,23 +78,26 @@ def measure_all(directory: str, request: Request, n_jobs: int | None) -> int:
     runs = [run for run in find_runs(directory) if run.results.exists() or run.model.exists()]
     if not runs:
         raise UserError(f"There are no runs in {directory}. Give the --output_dir of a sweep or of a run.")
-    todo, outdated = dict[RunFolder, Callable[[], None]](), set[str]()
-    failures = skipped = 0
+    todo, outdated, finished = dict[RunFolder, Callable[[], None]](), set[str](), dict[RunFolder, Stored]()
+    failed: list[RunFolder] = []
     for run in runs:
-        try:
-            if not run.done.exists():
+        with _reporting(run, failed):
+            if run.done.exists():
+                finished[run] = Stored(run, request.clean)
+            else:
                 warn(f"{run.path} is not finished, and is left alone.")
-                continue
-            stored = Stored(run, request.clean)
-            problems += request.problems(stored)
+    kinds = list({each.description.classes: each.description for each in finished.values()}.values())
+    skipped, unscored = 0, Counter[str]()
+    for run, stored in finished.items():
+        with _reporting(run, failed):
+            sets = request.sets_for(stored.description, kinds)
+            unscored.update(each.name for each in request.test_sets if each not in sets)
+            problems += request.problems(stored, sets)
             outdated |= set(stored.outdated(stored.settings(request.changes))) - request.replaced(stored)
-            if work := request.work(run, stored):
+            if work := request.work(run, stored, sets):
                 todo[run] = work
             else:
                 skipped += 1
-        except UserError as error:
-            failures += 1
-            print(f"failed: {run.path}\n  {error}", file=sys.stderr)
     refuse(problems, "Cannot measure")
     if outdated:
         flags = [["--bounds", *sorted(outdated & BOUNDS.keys())], ["--measures", *sorted(outdated - BOUNDS.keys())]]
@@ -94,15 +108,27 @@ def measure_all(directory: str, request: Request, n_jobs: int | None) -> int:
     gpus = pool.visible_gpus()
     slots = pool.slots(n_jobs or (1 if gpus else min(DEFAULT_JOBS, n_cores())), gpus)
     tasks = list(todo.values())
-    measured = 0
+    measured, failures = 0, len(failed)
     for index, _, problem in pool.run_all(tasks, slots, "measuring", root, reuse=True) if tasks else ():
         measured += not problem
         if problem:
             failures += 1
             tqdm.write(f"failed: {list(todo)[index].path}\n  {problem}", file=sys.stderr)
     show(summed(warning for run in todo for warning in warnings_of(run)))
+    for name, count in unscored.items():
+        print(f"{name} is left out for {counted(count, 'run')} of a dataset that lacks its classes.")
     print(f"{counted(measured, 'run')} measured, {skipped} already done, {failures} failed.")
     return int(failures > 0)
+
+
+@contextmanager
+def _reporting(run: RunFolder, failed: list[RunFolder]) -> Iterator[None]:
+    """A run that cannot be read is named, and the others go on."""
+    try:
+        yield
+    except UserError as error:
+        failed.append(run)
+        print(f"failed: {run.path}\n  {error}", file=sys.stderr)
 
 
 def _holding(run: RunFolder, parts: Sequence[Callable[[], None]]) -> None:

@@ -156,7 +156,8 @@ def _checked(spec: Table) -> tuple[Table, list[str]]:
             problems.append(f"{key} is in [search] and also in [grid] or [hparams]. Keep it in one of them.")
         return good
 
-    good = table(spec, TOP)
+    problems += [f"Put `{key}` under [hook]." for key in spec if key in HOOK]
+    good = table({key: value for key, value in spec.items() if key not in HOOK}, TOP)
     for name, types in (("hook", HOOK), ("slurm", SLURM)):
         good[name] = table(good.get(name, {}), types, name)
     for scope in ("dataset", "algorithm"):

@@ -62,11 +62,15 @@ class FurtherSet:
         classes = tuple(dict.fromkeys(label for _, label in pictures))
         return cls(name, TestSet(str(root.resolve()), contents_fingerprint(pictures), classes, len(pictures)), pictures)
 
+    def lacking(self, description: Description) -> list[str]:
+        """The classes of this set that the run does not have."""
+        known = _numbers(description.classes)
+        return [name for name in self.about.classes if known and name not in known]
+
     def problems(self, description: Description, overwrite: bool) -> Iterator[str]:
         if self.name in ("train", "val", "target", *description.environments) or re.fullmatch(r"env\d+", self.name):
             yield f"The name {self.name} already stands for a split or a domain. Give the test set another."
-        known = _numbers(description.classes)
-        yield from (unknown(f"class in {self.name},", c, known) for c in self.about.classes if known and c not in known)
+        yield from (unknown(f"class in {self.name},", name, description.classes) for name in self.lacking(description))
         if (
             not overwrite
             and (then := description.test_sets.get(self.name, self.about)).fingerprint != self.about.fingerprint

@@ -303,6 +303,25 @@ def test_two_methods_radii_share_an_axis_and_a_collapsed_run_is_a_ring(tmp_path)
     assert [each for (_, ring), each in drawn.items() if ring] == [[1], []]
 
 
+def test_a_level_line_has_the_draws_of_the_grid_beside_it(tmp_path):
+    for radius in (0.02, 0.05):
+        about = {"hparams": json.dumps({"sam_rho": radius}), "resolved": {"sam_rho": radius}}
+        write_run(tmp_path / f"{radius}", {0: level(0.6)}, algorithm="SAM", **about)
+    for draw, value in enumerate([0.7, 0.3]):
+        write_run(tmp_path / f"{draw}", {0: level(value)}, hparams_seed=draw)
+    ax = plots.hparam(load_results(tmp_path), name="sam_rho", metric="accuracy")
+    assert next(line for line in ax.lines if line.get_label().strip() == "ERM").get_ydata()[0] == pytest.approx(70)
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["0.02", "0.05"]
+
+
+def test_one_dataset_gets_only_its_own_warnings_and_a_target_has_a_number(dbsharp, tmp_path):
+    for dataset, source in (("PACS", 0.9), ("VLCS", 0.1)):
+        write_run(tmp_path / "out" / dataset, {0: level(0.5, source), 1: level(0.5, source)}, dataset=dataset)
+    for asked in (["table"], ["plot", "curves", "--test_envs", 0, "--output", tmp_path / "curves.png"]):
+        printed = [dbsharp(*asked, "--input_dir", tmp_path / "out", "--dataset", each).err for each in ("PACS", "VLCS")]
+        assert ["chance" in each for each in printed] == [False, True]
+
+
 def test_the_report_opens_with_three_answers_and_fits_a_narrow_window(sweep, dbsharp, tmp_path, no_figures):
     dbsharp("report", "--input_dir", *sweep.glob("PACS*"), "--output", page := tmp_path / "report.html")
     best, flattest, bound = re.findall("<dd>(.*?)</dd>", text := page.read_text())

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import coloured_tree, described, local_clip, local_network, rows
+from support import TINY, coloured_tree, described, local_clip, local_network, rows
 
 from domainbed_sharp import load_model, measure, open_run
 from domainbed_sharp.data import reader
@@ -97,3 +97,12 @@ def test_what_is_refused_and_what_is_replaced(dbsharp, no_pool, tmp_path):
     )
     dbsharp("measure", "--input_dir", folder, "--bounds", "--measure_params", "classifier.*", "--overwrite")
     assert not any("adaptive_worst" in row for row in rows(folder / "test_sets.jsonl"))
+
+
+def test_a_set_serves_the_datasets_of_a_sweep_that_have_its_classes(dbsharp, no_pool, tmp_path):
+    sweep = train(tmp_path, "plain")
+    dbsharp("train", *TINY, "--bounds", "--output_dir", sweep / "digits")
+    printed = dbsharp("measure", "--input_dir", sweep, "--bounds", "--test_set", f"v2={new_pictures(tmp_path / 'v2')}")
+    assert "v2 is left out for 1 run of" in printed.out and "1 run measured" in printed.out
+    assert rows(sweep / "0/test_sets.jsonl") and not (sweep / "digits/test_sets.jsonl").exists()
+    assert "--dataset" in dbsharp("table", "--input_dir", sweep, "--averages", "accuracy@v2", "--format=markdown").out

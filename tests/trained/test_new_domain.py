@@ -266,7 +266,8 @@ def test_only_its_own_files_are_removed(home, dbsharp, tmp_path):
     mine = [tmp_path / name for name in ("classes.txt", "to_label.html", "to_label.csv", ".lock")]
     for path in mine:
         path.write_text("mine")
-    dbsharp(*predicting(home, tmp_path), "--images", home / "data/a")
+    printed = dbsharp(*predicting(home, tmp_path), "--images", home / "data/a").out
+    assert "accuracy is" in printed and "estimated at" not in printed and "--to_label" not in printed
     page = (tmp_path / "mistakes.html").read_text()
     dbsharp(*predicting(home, tmp_path))
     assert not (tmp_path / "mistakes.html").exists()

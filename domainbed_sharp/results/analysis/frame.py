@@ -197,9 +197,12 @@ class Results:
             self._selected[rule] = select(self.checkpoints, rule)
         return self._selected[rule]
 
-    def warnings_under(self, rules: Iterable[str], more: Iterable[WarningRecord] = ()) -> list[WarningRecord]:
-        """All the warnings of an output that shows these selection rules."""
-        return summed([*self.warnings, *selection_warnings(self.checkpoints, list(rules), self.selected), *more])
+    def warnings_under(
+        self, rules: Iterable[str], more: Iterable[WarningRecord] = (), dataset: str | None = None
+    ) -> list[WarningRecord]:
+        """All the warnings of an output that shows these selection rules, on one dataset or on all."""
+        found = summed([*self.warnings, *selection_warnings(self.checkpoints, list(rules), self.selected), *more])
+        return [each for each in found if not each.cells or each.concerns(dataset, None)]
 
 
 class _Shared(list):

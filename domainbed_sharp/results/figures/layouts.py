@@ -77,10 +77,10 @@ def _chosen(kind: str, results: Results, options: Options) -> pd.DataFrame:
         frame = frame[frame["dataset"] == results.dataset(options.dataset)]
     if not options.test_envs:
         return frame
-    names = list(frame["test_env_name"].unique())
-    for name in set(options.test_envs) - set(names):
-        raise UserError(unknown("target, by its name,", name, names))
-    return frame[frame["test_env_name"].isin(options.test_envs)]
+    names, numbers = frame["test_env_name"], frame["test_env"].astype(str)
+    for name in set(options.test_envs) - {*names, *numbers}:
+        raise UserError(unknown("target", name, names.unique()))
+    return frame[names.isin(options.test_envs) | numbers.isin(set(options.test_envs) - {*names})]
 
 
 def _with_metrics(kind: str, results: Results, frame: pd.DataFrame, options: Options) -> tuple[pd.DataFrame, list[str]]:

@@ -24,6 +24,7 @@ from domainbed_sharp.results.figures.plotting import literal, log_axis, styled
 from domainbed_sharp.results.grouping.labels import chosen_labels
 
 __all__ = ["bounds", "curves", "forest", "hparam", "layers", "scatter", "terms"]
+FEW_VALUES = 4  # of a hyper-parameter, for each to get a tick
 _DRAW = ["algorithm", "trial_seed", "hparams_seed"]
 _RING: Any = {"marker": "o", "linestyle": "", "markersize": 5, "markeredgewidth": 0.7, "markerfacecolor": "none"}
 
@@ -70,7 +71,7 @@ def hparam(
     """A metric against the hyper-parameter `name`. A small point is one trial of one draw, averaged over its targets.
 
     Of several names, each algorithm takes the one that varies most in its runs. Where values repeat, a line joins
-    their means. An algorithm without such a hyper-parameter is a level line.
+    their means. An algorithm without such a hyper-parameter is a level line, over the draws that the others have.
     """
     (frame, ax, metric), handles, names = prepared(frame, ax, metric), {}, [name] if isinstance(name, str) else name
     for each in (each for each in names if PREFIX + each not in frame):
@@ -79,6 +80,8 @@ def hparam(
     runs = trained(runs)
     values, ticks = _positions(runs, [PREFIX + each for each in names])
     runs = runs.assign(x=values, unsound=is_unsound(runs))
+    if not selection and values.notna().any():  # the mean of a random search is no baseline for a grid at the defaults
+        runs = runs[runs["hparams_seed"].isin(runs.loc[values.notna(), "hparams_seed"])]
     for label, own, look in series(frame, runs, metric, algorithms, by="family"):
         if own["x"].isna().all():
             level = scaled(own.loc[~own["unsound"], metric].mean(), quantity)
@@ -139,6 +142,9 @@ def _value_axis(ax: Axes, values: pd.Series, names: list[str]) -> None:
         ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(distinct[1])))
     else:
         log_axis(ax.xaxis, values)
+        if len(distinct) <= FEW_VALUES:
+            ax.set_xticks(distinct, [f"{each:.3g}" for each in distinct])
+            ax.set_xticks([], minor=True)
 
 
 @styled()

@@ -15,8 +15,8 @@ PLACES = {"train": "training data", "val": "sources", "target": "target"}
 TERMS = {
     "source_loss": "the error on held-out source examples",
     "sample_loss": "",
-    "shift": "the error added by more examples of the kinds that are hard on the sources too",
-    "robustness": "the error added on examples of the same kind",
+    "shift": "the error added by more examples on which the model is in doubt",
+    "robustness": "the error added at the same confidence",
     "concentration": "what a finite sample costs",
 }
 METRICS = {

@@ -34,6 +34,7 @@ def flatter_sentences(pairs: pd.DataFrame) -> Iterator[str]:
                 if plain or calibrated is not None:
                     subject = f"{joined(names)} {'are' if names[1:] else 'is'}"
                     found = _flatter(subject, str(baseline), plain, calibrated, twin)
+                    found = found if address.where else f"On the sources, {found}"
                     yield found if metric == SHARPNESS else f"{found} That is by `{metric}`."
 
 

@@ -50,7 +50,7 @@ def paper_table(results: Results, request: Request) -> tuple[Document, list[Row]
 
     notes = results.notes
     remarks = [each for each in notes if each.kind != "cut"]
-    document = Document(warnings=results.warnings_under([rule]), remarks=remarks, for_paper=True)
+    document = Document(warnings=results.warnings_under([rule], dataset=dataset), remarks=remarks, for_paper=True)
     document.tables.append(table := grid.table("", document))
     general = [document.footnote_of(each) for each in document.warnings + remarks if not each.cells]
     own = [each for each in results.rows if each.label in layout.labels and dataset in (None, each.row.dataset)]

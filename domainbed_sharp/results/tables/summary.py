@@ -171,7 +171,9 @@ def _average(cells: list[Cell], of: str, mean: Any = fmean) -> Cell:
     """An average has a ± only where the cells share their trials, each of which is averaged first."""
     means = [cell.mean for cell in cells if cell.mean is not None]
     if len(means) < len(cells):
-        return Cell(note=f"An average needs every {of}." if means else cells[0].note)
+        why = next(cell.note for cell in cells if cell.mean is None)
+        hint = "`table --dataset` shows one." if of == "dataset" else why
+        return Cell(note=f"An average needs every {of}. {hint}".strip() if means else why)
     if unlike := _unlike([cell.measured for cell in cells]):
         return unlike
     shared = cells[0].trials if all(cell.trials.keys() == cells[0].trials.keys() for cell in cells) else {}

@@ -39,11 +39,12 @@ def error_rows(trained: TrainedRun, readout: Readout, delta: float, why_none: st
         return [row | {"env": None, "observed": None} for row in rows if row["loss"] == "zero_one"]
 
 
-def error_sentences(rows: list[Row]) -> list[str]:
+def error_sentences(rows: list[Row], is_known: bool) -> list[str]:
+    """Where the folder's own labels show the error, no guess at it is printed."""
     by_name = {row["bound"]: row for row in rows}
     atc, bound, source = (by_name[name] for name in ("atc", "disagreement", "worst_source"))
     sentences, confidence = [], f"{100 * (1 - bound['delta']):g}% confidence"
-    if atc["value"] is not None:
+    if atc["value"] is not None and not is_known:
         sentences.append(
             f"The error here is estimated at {atc['value']:.1%}, against {atc['terms']['source_loss']:.1%} on the "
             "sources. That is a guess from the model's confidence (`atc`), not a bound, and it is often too low."

@@ -106,7 +106,7 @@ def predict_folder(request: Request) -> list[str]:
             *notes,
             *cautions,
             *scored,
-            *error_sentences(rows),
+            *error_sentences(rows, is_known=bool(scores)),
         ]
         estimate = next(row["value"] for row in rows if row["bound"] == "atc")
         if verdict:
@@ -117,7 +117,7 @@ def predict_folder(request: Request) -> list[str]:
             sentences.append("The sample that has labels was drawn without a judge, and stays as it is.")
         sentences += [f"Warning: {each}" for each in warnings_on([trained])]
         sentences += [slack_sentence(sample, verdict, estimate)] if sample else []
-        sentences += [] if seen.is_leak else [drawing.next_step(sample)]
+        sentences += [] if seen.is_leak or (scores and not sample) else [drawing.next_step(sample)]
         summary = {
             "format": FORMAT,
             "run": str(request.run),
