@@ -113,6 +113,7 @@ def test_a_spec_reads_the_same_from_windows(spec, tmp_path, encoding):
         (SPEC.replace("steps = ", "steps =\u00a0"), "non-breaking"),
         (f"```toml{SPEC}```", "Remove the ```"),
         (SPEC.replace('"ERM"', "“ERM”"), "straight quotes"),
+        (f"delta = 0.1\n{SPEC}", "Put `delta` under [hook]"),
     ],
 )
 def test_a_badly_saved_spec_is_refused_with_its_cause(spec, dbsharp, text, cause):
