@@ -65,16 +65,21 @@ def description(stored: Row, args: Row | None, folder: Path) -> Row:
             stored["domainbed_commit"] = f"{stored.get('domainbed_commit')}+{stored['code']}"  # 0.2.0's, of its text
         declared = stored.get("quantities") or {}
         stored["quantities"] = {n: each | _REDECLARED.get(n.removesuffix(CLEAN), {}) for n, each in declared.items()}
-        if args and "adaptive_trace" not in declared and str(_hparams(args).get("tune")).startswith("lora"):
-            for each in stored["quantities"].values():  # the measures on request spanned the factors, and not W + BA
-                if "measure_params" in each.get("settings", {}):
-                    patterns = [*each["settings"]["measure_params"], "*.lora_?"]
-                    each["settings"] = each["settings"] | {"measure_params": patterns}
+        for name, each in stored["quantities"].items() if args and "adaptive_trace" not in declared else ():
+            if "measure_params" in each.get("settings", {}) and (more := _once_spanned(name, _hparams(args or {}))):
+                each["settings"] = each["settings"] | {"measure_params": [*each["settings"]["measure_params"], *more]}
         if args and "fixed_head" not in stored:
             stored["fixed_head"] = bool(stored.get("untrained")) or _hparams(args).get("head") == "fixed_text"
         if args and "averager" not in stored and args["algorithm"].split("+")[-1] in ("SWA", "SWAD"):
             stored["averager"] = {"first_step": None}
     return stored
+
+
+def _once_spanned(name: str, hparams: Row) -> list[str]:
+    """What a measure on request spanned up to release 0.3.0 in the place of today's weights."""
+    factors = ["*.lora_?"] if str(hparams.get("tune")).startswith("lora") else []
+    scales_by_weight = name.startswith(("adaptive_", "normalised_"))
+    return [*factors, "the text head's mean row"] if scales_by_weight and hparams.get("head") == "text" else factors
 
 
 def undeclared_measure(name: str, hook: HookSettings) -> Quantity:

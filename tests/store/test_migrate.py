@@ -71,3 +71,13 @@ def test_an_old_measure_in_loras_factors_is_not_taken_for_one_in_the_weights(tmp
         return found["quantities"]["hessian_trace"]["settings"]["measure_params"]
 
     assert (patterns("lora:2"), patterns("last:1"), patterns("lora:2", "adaptive_trace")) == (["*.lora_?"], [], [])
+
+
+def test_an_old_adaptive_measure_of_a_text_head_is_kept_apart_from_todays(tmp_path):
+    def differs(head, name):
+        args = {"dataset": "PACS", "algorithm": "ERM", "hparams": json.dumps({"head": head})}
+        found = migrate.description({"quantities": {name: {"settings": {"measure_params": []}}}}, args, tmp_path)
+        return bool(found["quantities"][name]["settings"]["measure_params"])
+
+    assert differs("text", "adaptive_worst") and differs("text", "normalised_average")
+    assert not differs("text", "hessian_trace") and not differs("fixed_text", "adaptive_worst")
