@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 __all__ = ["UserError", "load_model", "load_results", "measure", "open_run", "sharpness"]
 
 # Resolved on first use, so that reading results never pays for importing torch.
