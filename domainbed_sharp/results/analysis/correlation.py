@@ -140,7 +140,8 @@ def _cohorts(runs: pd.DataFrame, metric: str) -> np.ndarray:
     data = {
         label: stated({"data": own["data"]} if "data" in own else {}) for label, own in settings_by_row(runs).items()
     }
-    pairs = list(runs.reindex(columns=["algorithm", "quantities"]).fillna("{}").itertuples(index=False, name=None))
+    declared = runs.reindex(columns=["algorithm", "quantities"]).astype(object).fillna("{}")
+    pairs = list(declared.itertuples(index=False, name=None))
     kinds = list(dict.fromkeys(pairs))
     found = dict(zip(kinds, cohorts(data[label] | how_measured(text, metric) for label, text in kinds), strict=True))
     return np.array([found[pair] for pair in pairs])
