@@ -26,8 +26,9 @@ ENSEMBLE = "An ensemble has no weights of its own."
 
 
 def final_effort(run: Run) -> Effort:
-    """The effort at the last and the selected steps. A short run spends no more on measuring than on training."""
-    return Effort(0.05, min(64, run.n_steps // 10))
+    """The effort at the last and the selected steps. Fewer draws than LEAST_DRAWS would often understate their error,
+    so only a run of a few steps, which tries a setup, gets fewer."""
+    return Effort(0.05, min(64, max(LEAST_DRAWS, run.n_steps // 10), run.n_steps))
 
 
 def check_patterns(run: Run) -> None:

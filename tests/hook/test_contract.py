@@ -68,6 +68,8 @@ def rough(monkeypatch, algorithm):
         monkeypatch.setattr(owner, name, lambda *args, build=build, pretrained=None, **named: build(*args, **named))
     if algorithm == "IGA":  # it differentiates twice, so DomainBed too trains it only with TIMM_FUSED_ATTN=0
         monkeypatch.setattr(timm.layers.config, "_USE_FUSED_ATTN", 0)
+    if algorithm == "ARM":  # a batch is one draw, and four such draws are too skewed to give their standard error
+        monkeypatch.setattr("domainbed_sharp.measures.traces.ROUND", 16)
     for measure, (name, value) in product(MEASURES.values(), {"probes": 2, "pairs": 2, "steps": 1}.items()):
         monkeypatch.setattr(measure, name, value, raising=False)
 

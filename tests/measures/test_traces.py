@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 from domainbed_sharp import UserError, measure, open_run
+from domainbed_sharp.measures import traces
 from domainbed_sharp.measures.measure import Effort
 from domainbed_sharp.networks import lora
 from domainbed_sharp.networks.heads import TextHead
@@ -284,3 +285,17 @@ def test_a_plugins_measures_are_taken_at_every_checkpoint_and_for_any_model(plug
         "[domainbed_sharp.measures]\nc = mine:Count",
     )
     assert "Did you mean checkpoint" in dbsharp("train", *TINY, "--output_dir", tmp_path / "again", status=2).err
+
+
+def test_a_short_run_ends_with_enough_draws_to_trust_its_standard_error(dbsharp, monkeypatch, tmp_path):
+    counts, draws = [], traces._draws
+
+    def counted(*arguments):
+        found = draws(*arguments)
+        counts.append(found.shape[2])
+        return found
+
+    monkeypatch.setattr(traces, "_draws", counted)
+    monkeypatch.setattr(traces, "FLAT_BATCH", 1)  # so that a pass is one draw, as it is in a deep network
+    dbsharp("train", *TINY, "--steps", 20, "--checkpoint_freq", 20, "--output_dir", tmp_path / "run")
+    assert counts[-1] >= traces.LEAST_DRAWS
