@@ -13,7 +13,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/dbsharp demo
 
+# The tests start many processes, and each would compile the package anew under PYTHONDONTWRITEBYTECODE.
 test: install
+	$(BIN)/python -m compileall -q domainbed_sharp
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install

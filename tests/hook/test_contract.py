@@ -61,14 +61,15 @@ def test_the_cross_section_leaves_nothing_out():
 
 
 @pytest.fixture
-def rough(monkeypatch, algorithm):
+def rough(monkeypatch, algorithm, backbone):
     """No download, and few iterations: other tests check the values."""
     for owner, name in ((torchvision.models, "resnet18"), (timm, "create_model")):
         build = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, build=build, pretrained=None, **named: build(*args, **named))
     if algorithm == "IGA":  # it differentiates twice, so DomainBed too trains it only with TIMM_FUSED_ATTN=0
         monkeypatch.setattr(timm.layers.config, "_USE_FUSED_ATTN", 0)
-    if algorithm == "ARM":  # a batch is one draw, and four such draws are too skewed to give their standard error
+    if algorithm == "ARM" and BACKBONES[backbone][0] == "PACS":
+        # A split is one batch, and four draws of it are too skewed to give their standard error.
         monkeypatch.setattr("domainbed_sharp.measures.traces.ROUND", 16)
     for measure, (name, value) in product(MEASURES.values(), {"probes": 2, "pairs": 2, "steps": 1}.items()):
         monkeypatch.setattr(measure, name, value, raising=False)
