@@ -127,7 +127,7 @@ print(sorted({"torch", "pandas", "numpy"} & set(sys.modules)))
 def test_the_demo_prints_its_table_and_writes_the_report(dbsharp, tmp_path, monkeypatch):
     from domainbed_sharp.scripts import demo
 
-    smaller = demo.SPEC.replace("n_trials = 8", "n_trials = 1").replace("1001", "30").replace('"SAM", "SWAD"', '"SAM"')
+    smaller = demo.SPEC.replace("n_trials = 6", "n_trials = 1").replace("1001", "30").replace('"SAM", "SWAD"', '"SAM"')
     monkeypatch.setattr(demo, "SPEC", smaller)
     printed = dbsharp("demo", "--output_dir", tmp_path).out
     accuracy = load_results(tmp_path).query("last and algorithm == 'SAM'")["accuracy"].item()
