@@ -186,7 +186,8 @@ def test_the_frame_has_the_drawn_and_the_logged_values(tmp_path):
         path.write_text(path.read_text().replace('"step"', '"penalty": 2.5, "step"'))
     frame = load_results(tmp_path)
     assert frame["hparam_lr"].unique().tolist() == [0.001, random.Random("1 0").random()]
-    assert set(frame["logged_penalty"]) == {2.5} and json.loads(json.dumps(frame.attrs))["warnings"] == []
+    assert set(frame["logged_penalty"]) == {2.5}
+    assert json.loads(json.dumps(frame.attrs)) == {"warnings": [], "names": ["ERM", "ERM"]}  # a row, and its family
 
 
 CHANGES = [
